@@ -1,0 +1,39 @@
+"""f-divergence DPO as a DeepSpeed plugin. See docs/api.md."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fdpo_ds.data.pairs import Pairs
+    from fdpo_ds.data.prepare import tokenize_pairs
+    from fdpo_ds.engine.engine import PreferenceEngine
+    from fdpo_ds.engine.sharded import sharded_loading
+    from fdpo_ds.errors import UserError
+    from fdpo_ds.objective.divergences import Divergence
+    from fdpo_ds.objective.loss import fdpo_loss
+
+__version__ = "0.1.0"
+__all__ = ["Divergence", "Pairs", "PreferenceEngine", "UserError", "fdpo_loss", "sharded_loading", "tokenize_pairs"]
+
+# These libraries report usage unless told otherwise before they are imported.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+
+_HOMES = {
+    "Divergence": "objective.divergences",
+    "Pairs": "data.pairs",
+    "PreferenceEngine": "engine.engine",
+    "UserError": "errors",
+    "fdpo_loss": "objective.loss",
+    "sharded_loading": "engine.sharded",
+    "tokenize_pairs": "data.prepare",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that commands which need no model import no torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fdpo_ds' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fdpo_ds.{_HOMES[name]}"), name)

@@ -1,0 +1,89 @@
+"""The `fdpo` command. Settings are checked before anything heavy is imported."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fdpo_ds import __version__
+from fdpo_ds.demo import MODEL, as_demo
+from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.settings import ScoreSettings, TrainSettings
+from fdpo_ds.errors import UserError
+from fdpo_ds.flags import Parser, add_flags, read_settings
+from fdpo_ds.schema import Settings
+
+log = logging.getLogger("fdpo_ds")
+
+
+def _train(settings: TrainSettings) -> None:
+    # Here as well as in the run, so that a contradiction shows at once, and the file wins over the demo's defaults.
+    settings = DeepSpeedFile.read(settings.deepspeed).reconcile(settings, int(os.environ.get("WORLD_SIZE", "1")))
+    if settings.model_name_or_path is None and settings.dataset_name is None:
+        log.info("No model and no data were given, so this is the demo: %s on a small bundled set of pairs.", MODEL)
+        settings = as_demo(settings)
+    _require(settings, "model_name_or_path", "dataset_name")
+    _prepare_libraries()
+    from fdpo_ds.engine.train import train
+
+    train(settings)
+
+
+def _score(settings: ScoreSettings) -> None:
+    _require(settings, "model_name_or_path", "dataset_name")
+    if settings.output.suffix != ".parquet":
+        raise UserError(f"--output {settings.output} must end in .parquet.")
+    _prepare_libraries()
+    from fdpo_ds.engine.score import score
+
+    score(settings)
+
+
+COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
+    "train": (TrainSettings, _train),
+    "score": (ScoreSettings, _score),
+}
+
+
+def _require(settings: Settings, *names: str) -> None:
+    for name in names:
+        if getattr(settings, name) is None:
+            raise UserError(f"--{name} is required.")
+
+
+def _prepare_libraries() -> None:
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        # Packs differ in size, which would fragment fixed segments.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if os.environ.get("RANK", "0") != "0":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+    # About DeepSpeed's calls into torch, which users can do nothing about.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(prog="fdpo", description="Fast f-divergence DPO under DeepSpeed.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (settings, _) in COMMANDS.items():
+        about = settings.__doc__
+        usage = "%(prog)s [--config YAML] [--SETTING VALUE ...]"
+        add_flags(commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False), settings)
+    log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        arguments, unknown = parser.parse_known_args(argv)
+        settings, run = COMMANDS[arguments.command]
+        run(read_settings(settings, arguments, unknown))
+    except (UserError, FloatingPointError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    finally:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_initialized() and sys.exception() is None:
+            distributed.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Rows to token ids to packs. Knows no model or engine."""

@@ -1,0 +1,94 @@
+"""Tokenized preference pairs, as flat arrays that can be memory-mapped."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from io import BytesIO
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+
+from fdpo_ds.errors import UserError
+
+PairIds = tuple[Sequence[int], Sequence[int], Sequence[int]]
+"""The token ids of a prompt, its chosen response and its rejected response."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Columns 0, 1 and 2 of `starts` and `lengths` are the prompt, the chosen and the rejected response.
+
+    Equal sequences have equal starts, which is how the packer sees what it can share.
+    """
+
+    tokens: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    rows: np.ndarray
+    """Each pair's row in the input, from 0."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Pairs:
+        """The pairs at a slice or an array of positions. No token is copied."""
+        return Pairs(
+            self.tokens,
+            self.starts[index].reshape(-1, 3),
+            self.lengths[index].reshape(-1, 3),
+            np.atleast_1d(self.rows[index]),
+        )
+
+    def ids(self, position: int) -> list[np.ndarray]:
+        """The token ids of one pair's prompt, chosen response and rejected response."""
+        spans = zip(self.starts[position], self.lengths[position], strict=True)
+        return [self.tokens[start : start + length] for start, length in spans]
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_128()
+        for part in (self.tokens, self.starts, self.lengths):
+            digest.update(np.ascontiguousarray(part).data)
+        return digest.hexdigest()
+
+    @classmethod
+    def from_index(cls, tokens: np.ndarray, index: np.ndarray) -> Pairs:
+        return cls(tokens, index[:, 1:4], index[:, 4:7], index[:, 0])
+
+    @classmethod
+    def from_ids(cls, pairs: Sequence[PairIds]) -> Pairs:
+        """Pairs from one's own token ids. Every token of a response is scored."""
+        stream = BytesIO()
+        writer = PairWriter(stream)
+        for row, ids in enumerate(pairs):
+            writer.add(row, ids)
+        return cls.from_index(np.frombuffer(stream.getvalue(), np.int32), writer.index())
+
+
+class PairWriter:
+    """Appends tokens to a stream as int32, each distinct sequence once."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._start_of: dict[int, int] = {}
+        self._index = array("q")
+        self._written = 0
+
+    def add(self, row: int, ids: PairIds) -> None:
+        if not all(map(len, ids)):
+            raise UserError(f"Pair {row}: the prompt and both responses need at least one token each.")
+        self._index.extend([row, *map(self._store, ids), *map(len, ids)])
+
+    def index(self) -> np.ndarray:
+        """One line a pair: the row, three starts, three lengths."""
+        return np.array(self._index, np.int64).reshape(-1, 7)
+
+    def _store(self, ids: Sequence[int]) -> int:
+        data = array("i", ids).tobytes()
+        start = self._start_of.setdefault(xxhash.xxh3_128_intdigest(data), self._written)
+        if start == self._written:
+            self._stream.write(data)
+            self._written += len(ids)
+        return start

@@ -1,0 +1,120 @@
+"""Which pairs go into which step, onto which rank, and into which pack. Every rank computes the same plan."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fdpo_ds.data.pairs import Pairs
+
+Plan = list[list[list[int]]]
+"""For each rank, its packs; for each pack, positions in the pairs. All ranks have as many packs; some may be empty."""
+
+KEYS_PER_TOKEN = 3
+"""Each response attends to its own copy of the prompt's keys, so a lone pair has at most this many keys a token."""
+_PACKS_PER_ROUND = 8
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Work in units of one token's pass through the decoder's linear layers."""
+
+    per_scored_token: float = 0.0
+    per_attended_key: float = 0.0
+
+    def of_prompt(self, length: int) -> float:
+        return length * (1 + self.per_attended_key * length / 2)
+
+    def of_response(self, prompt: int, length: int) -> float:
+        return length * (1 + self.per_scored_token + self.per_attended_key * (prompt + length / 2))
+
+
+@dataclass
+class _Group:
+    """Pairs that share one computation of their prompt and of each distinct response."""
+
+    prompt: int
+    positions: list[int] = field(default_factory=list)
+    responses: dict[int, int] = field(default_factory=dict)
+    size: int = 0
+    cost: float = 0.0
+
+
+def _measure(prompt: int, responses: dict[int, int], cost: Cost) -> tuple[int, float]:
+    tokens = prompt + sum(responses.values())
+    size = max(tokens, math.ceil((tokens + prompt * len(responses)) / KEYS_PER_TOKEN))
+    return size, cost.of_prompt(prompt) + sum(cost.of_response(prompt, length) for length in responses.values())
+
+
+def _group(pairs: Pairs, budget: int, cost: Cost, most_cost: float = math.inf) -> list[_Group]:
+    by_prompt: dict[int, list[_Group]] = defaultdict(list)
+    for position, (starts, lengths) in enumerate(zip(pairs.starts.tolist(), pairs.lengths.tolist(), strict=True)):
+        responses = dict(zip(starts[1:], lengths[1:], strict=True))
+        groups = by_prompt[starts[0]]
+        if groups:
+            size, work = _measure(lengths[0], groups[-1].responses | responses, cost)
+        if not groups or (size > groups[-1].size and (size > budget or work > most_cost)):
+            groups.append(_Group(lengths[0]))
+            size, work = _measure(lengths[0], responses, cost)
+        group = groups[-1]
+        group.positions.append(position)
+        group.responses |= responses
+        group.size, group.cost = size, work
+    return [group for groups in by_prompt.values() for group in groups]
+
+
+def _spread(groups: list[_Group], count: int, weight: Callable[[_Group], float]) -> list[list[_Group]]:
+    """Heaviest first, each into the lightest bin."""
+    bins: list[list[_Group]] = [[] for _ in range(count)]
+    loads = [(0.0, index) for index in range(count)]
+    for group in sorted(groups, key=weight, reverse=True):
+        load, index = loads[0]
+        bins[index].append(group)
+        heapq.heapreplace(loads, (load + weight(group), index))
+    return bins
+
+
+def _size(groups: list[_Group]) -> int:
+    return sum(group.size for group in groups)
+
+
+def plan_packs(pairs: Pairs, ranks: int, budget: int, cost: Cost) -> Plan:
+    """Balances the ranks by cost, then splits each share into as few equal packs as the token budget allows.
+
+    A pair that is over the budget by itself gets a pack of its own.
+    """
+    groups = _group(pairs, budget, cost)
+    fair_share = sum(group.cost for group in groups) / ranks
+    if any(len(group.positions) > 1 and group.cost > fair_share for group in groups):
+        groups = _group(pairs, budget, cost, fair_share)
+    shares = _spread(groups, ranks, lambda group: group.cost)
+    count = max(math.ceil(sum(min(group.size, budget) for group in share) / budget) for share in shares)
+    while True:
+        plan = [_spread(share, count, lambda group: group.size) for share in shares]
+        if all(len(pack) == 1 or _size(pack) <= budget for packs in plan for pack in packs):
+            return [[[p for group in pack for p in group.positions] for pack in packs] for packs in plan]
+        count += 1
+
+
+def scoring_rounds(pairs: Pairs, ranks: int, budget: int) -> Iterator[np.ndarray]:
+    """All positions, in rounds of a few packs a rank, with each prompt's pairs in one round."""
+    order = np.argsort(pairs.starts[:, 0], kind="stable")
+    first_of_prompt = np.diff(pairs.starts[order, 0], prepend=-1) != 0
+    tokens = np.cumsum(pairs.lengths[order, 1:].sum(1) + pairs.lengths[order, 0] * first_of_prompt)
+    prompt_starts = np.flatnonzero(first_of_prompt)
+    # A little under a whole number of packs, since pairs never fill them exactly.
+    rounds = tokens[prompt_starts] // (0.95 * _PACKS_PER_ROUND * ranks * budget)
+    yield from np.split(order, prompt_starts[1:][np.diff(rounds) > 0])
+
+
+def epoch_batches(pairs: Pairs, batch_size: int, seed: int, epoch: int, group_by_prompt: bool) -> list[np.ndarray]:
+    """An epoch's steps. They depend on the seed alone, never on ranks or packs."""
+    random = np.random.default_rng([seed, epoch])
+    order = random.permutation(len(pairs))
+    if group_by_prompt:
+        prompts, prompt_of_pair = np.unique(pairs.starts[order, 0], return_inverse=True)
+        order = order[np.argsort(random.permutation(len(prompts))[prompt_of_pair], kind="stable")]
+    return np.split(order, range(batch_size, len(order), batch_size))

@@ -1,0 +1,1 @@
+"""The DeepSpeed wrapper, the reference pass and the training loop. The only user of deepspeed."""

@@ -1,0 +1,49 @@
+"""What is checked before a model scores anything, so that it never trains on wrong numbers."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from fdpo_ds.data.pack import build_pack
+from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.engine.placement import Placement
+from fdpo_ds.errors import UserError
+from fdpo_ds.model.families import causal_lm, context_limit
+
+_TOLERANCE_NATS = {torch.float32: 0.002, torch.bfloat16: 0.25}
+"""The mean gap a token. On SmolLM2-135M rounding gives 1e-5 and 0.04, and a leak between segments over 0.5."""
+_SAMPLE_LENGTHS = (40, 12, 12)
+
+
+def check_lengths(model: Any, pairs: Pairs) -> None:
+    config = causal_lm(model).config
+    longest = int((pairs.lengths[:, 0] + pairs.lengths[:, 1:].max(1)).max())
+    if longest > (limit := context_limit(config) or longest):
+        raise UserError(
+            f"A sequence has {longest} tokens, and the model scores at most {limit}. Set --max_length {limit}."
+        )
+
+
+def check_vocabulary(model: Any, pairs: Pairs) -> None:
+    config = causal_lm(model).config
+    if (largest := int(pairs.tokens.max())) >= (vocabulary := config.get_text_config().vocab_size):
+        raise UserError(
+            f"The data holds token {largest}, and the model has only {vocabulary}. Use the model's own tokenizer."
+        )
+
+
+@torch.no_grad()
+def check_packed_path(placement: Placement, pairs: Pairs) -> None:
+    """Holds the packed path against the model's own forward pass, on the starts of a few real pairs."""
+    if not placement.scorer.is_packed:
+        return
+    sample = pairs[:3]
+    sample = Pairs(sample.tokens, sample.starts, np.minimum(sample.lengths, _SAMPLE_LENGTHS), sample.rows)
+    pack = build_pack(sample, placement.setup.world.device)
+    gap = (placement.forward(pack) - placement.forward(pack, own_forward=True)).abs().mean().item()
+    if not gap <= _TOLERANCE_NATS[placement.scorer.dtype]:
+        raise UserError(
+            f"The packed path is {gap:.3g} nats a token away from this model's own forward pass, so it is not used. "
+            "Run with --scoring_path plain, and please report the model."
+        )

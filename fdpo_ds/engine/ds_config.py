@@ -1,0 +1,182 @@
+"""A user's DeepSpeed file: reconciled with the settings, then completed for the engine."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import hjson
+
+from fdpo_ds.engine.settings import OptimizerSettings
+from fdpo_ds.errors import UserError
+from fdpo_ds.schema import Settings
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+_SAME_AS_SETTING = {
+    "gradient_clipping": "max_grad_norm",
+    "train_batch_size": "global_batch_size",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+}
+_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_UNSUPPORTED = {
+    "fp16.enabled": "float16 cannot hold SquaredPO's gradients; use bf16",
+    "amp.enabled": "use bf16",
+    "compile.deepcompile": "packs vary in shape and number",
+    "tensor_parallel.autotp_size": "only data parallelism is supported",
+    "sequence_parallel_size": "only data parallelism is supported",
+    "zero_optimization.zero_quantized_weights": "it would change the log-probs",
+    "zero_optimization.zero_quantized_nontrainable_weights": "it would change the log-probs",
+}
+_OWNED_SECTIONS = ("optimizer", "scheduler", "fp16", "bf16", "bfloat16", "torch_autocast", "train_batch_size")
+
+
+def _without_auto(section: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_auto(value) if isinstance(value, Mapping) else value
+        for key, value in section.items()
+        if value != "auto"
+    }
+
+
+@dataclass(frozen=True)
+class DeepSpeedFile:
+    name: str
+    values: dict[str, Any]
+    """What the file states. A value of "auto" is as if left out."""
+
+    @classmethod
+    def read(cls, source: "Path | str | Mapping[str, Any] | DeepSpeedFile | None") -> "DeepSpeedFile":
+        if isinstance(source, DeepSpeedFile):
+            return source
+        if source is None or isinstance(source, Mapping):
+            name, values = "the DeepSpeed config", {"zero_optimization": {"stage": 3}} if source is None else source
+        else:
+            try:
+                name, values = str(source), hjson.loads(Path(source).read_text(encoding="utf-8-sig"))
+            except (OSError, ValueError) as error:
+                raise UserError(f"Cannot read the DeepSpeed file {source}: {error}") from None
+        if not isinstance(values, Mapping) or "distributed_type" in values:
+            raise UserError(f"{name} is not a DeepSpeed JSON file. See ds_configs/zero3.json for one.")
+        file = cls(name, _without_auto(values))
+        file._check_supported()
+        return file
+
+    def get(self, path: str, default: Any = None) -> Any:
+        value: Any = self.values
+        for key in path.split("."):
+            if not isinstance(value, dict) or key not in value:
+                return default
+            value = value[key]
+        return value
+
+    @property
+    def stage(self) -> int:
+        return self.get("zero_optimization.stage", 0)
+
+    def offloads(self, what: str) -> bool:
+        return self.get(f"zero_optimization.offload_{what}.device", "none") != "none"
+
+    def _check_supported(self) -> None:
+        if self.stage not in (0, 1, 2, 3):
+            raise UserError(f"{self.name}: zero_optimization.stage is {self.stage!r}. Use 0, 1, 2 or 3.")
+        for path, reason in _UNSUPPORTED.items():
+            if (value := self.get(path)) and not (path.endswith("_size") and value == 1):
+                raise UserError(f"{self.name}: {path} is not supported ({reason}). Remove it.")
+        optimizer = str(self.get("optimizer.type", "AdamW"))
+        if optimizer.lower() not in ("adam", "adamw") or not self.get("optimizer.params.adam_w_mode", True):
+            raise UserError(f"{self.name}: the optimizer must be AdamW. Remove the optimizer section.")
+        if self.get("scheduler.type", "WarmupLR") not in _SCHEDULES:
+            raise UserError(f"{self.name}: scheduler.type must be one of {', '.join(_SCHEDULES)}, or left out.")
+
+    def _statements(self, ranks: int) -> Iterator[tuple[str, str, Any]]:
+        """What the file says, and the setting and the value that this amounts to."""
+        for path, setting in _SAME_AS_SETTING.items():
+            if (value := self.get(path)) is not None:
+                yield f"{path} = {value}", setting, value
+        betas = self.get("optimizer.params.betas", ())
+        for setting, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=False):
+            yield f"optimizer.params.betas = {betas}", setting, beta
+        for path in ("bf16.enabled", "bfloat16.enabled"):
+            if (value := self.get(path)) is not None and not self.get("torch_autocast.enabled"):
+                yield f"{path} = {str(value).lower()}", "dtype", "bfloat16" if value else "float32"
+        if schedule := self.get("scheduler.type"):
+            yield f"scheduler.type = {schedule}", "lr_scheduler_type", _SCHEDULES[schedule]
+        micro, steps = self.get("train_micro_batch_size_per_gpu"), self.get("gradient_accumulation_steps")
+        if isinstance(micro, int) and isinstance(steps, int):
+            said = f"train_micro_batch_size_per_gpu × gradient_accumulation_steps × ranks = {micro} × {steps} × {ranks}"
+            yield said, "global_batch_size", micro * steps * ranks
+
+    def reconcile(self, settings: AnySettings, ranks: int) -> AnySettings:
+        """The file's values replace defaults. One that contradicts a flag, or the file itself, is an error."""
+        values = {name: value for name, value in settings.given().items() if value != "auto"}
+        origins = {name: f"--{name} {value}" for name, value in values.items()}
+        for said, name, value in self._statements(ranks):
+            if name not in type(settings).model_fields:
+                continue
+            if name in values and not _agree(values[name], value):
+                raise UserError(f'{self.name}: {said} contradicts {origins[name]}. Make them agree, or write "auto".')
+            values.setdefault(name, value)
+            origins.setdefault(name, said)
+        return settings.parse(values, f"{self.name}: ")
+
+    def completed(self, *, stage: int, is_bf16: bool, hidden: int, trainable: int, clip: float) -> dict[str, Any]:
+        """The config that DeepSpeed gets."""
+        config = {key: copy.deepcopy(value) for key, value in self.values.items() if key not in _OWNED_SECTIONS}
+        zero = config.setdefault("zero_optimization", {})
+        zero["stage"] = stage
+        # DeepSpeed allocates the whole bucket, 2 GB by default, even for a small adapter.
+        zero["reduce_bucket_size"] = max(1, min(int(zero.get("reduce_bucket_size", 5e7)), trainable))
+        if stage == 3:
+            zero.setdefault("stage3_param_persistence_threshold", 32 * hidden)
+        elif stage == 1:
+            zero["overlap_comm"] = False
+        return config | {
+            # Packs vary in number, so the engine says where a step ends.
+            "managed_gradient_accumulation": False,
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": clip,
+            "bf16": {"enabled": is_bf16, "check_grad_overflow": True},
+            "data_types": {"grad_accum_dtype": "fp32"},
+            "communication_data_type": "fp32",
+            # torch's fused AdamW needs no compiler, with offload too.
+            "zero_force_ds_cpu_optimizer": False,
+            "steps_per_print": None,
+        }
+
+    def scheduler(self, settings: OptimizerSettings, total_steps: int | None) -> dict[str, Any] | None:
+        """The file's own schedule, where it differs from the one that the settings describe."""
+        kind, stated = self.get("scheduler.type"), self.get("scheduler.params", {})
+        if total_steps and stated.get("total_num_steps", total_steps) != total_steps:
+            raise UserError(
+                f"{self.name}: scheduler.params.total_num_steps = {stated['total_num_steps']} contradicts this run's "
+                f'{total_steps} steps (--max_steps, --num_train_epochs). Make them agree, or write "auto".'
+            )
+        warmup = warmup_steps(settings, total_steps)
+        if kind is None or not (warmup or stated.get("warmup_min_lr") or stated.get("cos_min_ratio")):
+            return None
+        params = {"warmup_num_steps": max(warmup, 1)} | ({} if kind == "WarmupLR" else {"total_num_steps": total_steps})
+        return {"type": kind, "params": stated | params}
+
+    def for_scoring(self, offload: bool) -> "DeepSpeedFile":
+        """Without the optimizer's parts. With `offload`, the weights are sharded and wait on the CPU."""
+        zero = {key: value for key, value in self.get("zero_optimization", {}).items() if key != "offload_optimizer"}
+        if offload and not self.offloads("param"):
+            zero |= {"stage": 3, "offload_param": {"device": "cpu", "pin_memory": True}}
+        return DeepSpeedFile(self.name, {"zero_optimization": zero})
+
+
+def warmup_steps(settings: OptimizerSettings, total_steps: int | None) -> int:
+    steps = settings.warmup_steps
+    return math.ceil(steps * (total_steps or 0) if steps < 1 else steps)
+
+
+def _agree(setting: Any, stated: Any) -> bool:
+    return setting == stated or (setting, stated) == ("constant", "constant_with_warmup")

@@ -1,0 +1,133 @@
+"""Where the weights live, and what the two placements have in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import deepspeed
+import pydantic
+import torch
+from torch import Tensor, nn
+from transformers import get_scheduler
+
+from fdpo_ds.data.pack import Pack
+from fdpo_ds.engine import zero
+from fdpo_ds.engine.ds_config import DeepSpeedFile, warmup_steps
+from fdpo_ds.engine.settings import EngineSettings, MemorySettings
+from fdpo_ds.engine.world import World
+from fdpo_ds.errors import UserError
+from fdpo_ds.model.footprint import Footprint
+from fdpo_ds.model.scorer import Scorer
+
+_OPTIMIZER_BYTES = 16
+"""Per trainable weight, over all ranks: the float32 master, its gradient and Adam's two moments."""
+_GATHERED_BYTES = 24
+"""Per trainable weight, on each rank: the step's gradient, and DeepSpeed's copies while it reduces and clips it."""
+
+
+def should_gather(
+    settings: MemorySettings, file: DeepSpeedFile, size: Footprint, dtype: torch.dtype, world: World
+) -> bool:
+    """Gathers if that takes at most half of the memory which sharding would leave for activations."""
+    if settings.weight_placement != "auto":
+        return settings.weight_placement == "gathered"
+    if file.stage == 3 and file.offloads("param"):
+        return False
+    shards = world.size if file.stage == 3 else 1
+    if shards > 1 and size.weights > file.get("zero_optimization.stage3_max_live_parameters", size.weights):
+        return False
+    weights = size.weights * dtype.itemsize
+    optimizer = 0 if file.offloads("optimizer") else size.trainable * _OPTIMIZER_BYTES / world.size
+    extra = weights * (1 - 1 / shards) + size.trainable * _GATHERED_BYTES
+    return extra <= max(0, (world.free_memory() - weights / shards - optimizer) / 2)
+
+
+@dataclass(frozen=True)
+class Setup:
+    world: World
+    file: DeepSpeedFile
+    settings: EngineSettings
+    footprint: Footprint
+    total_steps: int | None
+
+
+class Placement(ABC):
+    """Runs the scorer, and turns its gradients into one clipped AdamW step on the mean over ranks."""
+
+    deepspeed: Any = None
+    in_lockstep: bool
+    """Every pack involves collectives, so all ranks must run equally many."""
+
+    def __init__(self, scorer: Scorer, setup: Setup) -> None:
+        self.scorer, self.setup = scorer, setup
+
+    @property
+    def bytes_to_come(self) -> int:
+        """Device memory not yet taken: Adam's moments appear at the first step, and gradients with each pack."""
+        setup = self.setup
+        moments = 0 if setup.file.offloads("optimizer") else 8 / setup.world.size
+        gradients = 0 if self.in_lockstep else 2 * self.scorer.dtype.itemsize
+        return int(setup.footprint.trainable * (moments + gradients))
+
+    @abstractmethod
+    def forward(self, pack: Pack, **options: Any) -> Tensor: ...
+
+    @abstractmethod
+    def backward(self, loss: Tensor) -> None: ...
+
+    def step(self) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing was applied."""
+        self.deepspeed.step()
+        return float(self.deepspeed.get_global_grad_norm())
+
+    def close(self) -> None:
+        if self.deepspeed is not None:
+            self.deepspeed.destroy()
+            self.deepspeed = None
+
+    def _start_deepspeed(
+        self, module: nn.Module, groups: dict[float, list[nn.Parameter]], stage: int, is_bf16: bool
+    ) -> None:
+        """`groups` has the trainable parameters by weight decay. With none, the engine only scores."""
+        file, settings, size, total_steps = (
+            self.setup.file,
+            self.setup.settings,
+            self.setup.footprint,
+            self.setup.total_steps,
+        )
+        config = file.completed(
+            stage=stage, is_bf16=is_bf16, hidden=size.hidden, trainable=size.trainable, clip=settings.max_grad_norm
+        )
+        optimizer = schedule = None
+        if groups:
+            optimizer = torch.optim.AdamW(
+                [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()],
+                lr=settings.learning_rate,
+                betas=(settings.adam_beta1, settings.adam_beta2),
+                eps=settings.adam_epsilon,
+                fused=True,
+            )
+            if own_schedule := file.scheduler(settings, total_steps):
+                config["scheduler"] = own_schedule
+            else:
+                kind = (
+                    "constant_with_warmup" if settings.lr_scheduler_type == "constant" else settings.lr_scheduler_type
+                )
+                schedule = get_scheduler(kind, optimizer, warmup_steps(settings, total_steps), total_steps)
+        try:
+            self.deepspeed, *_ = deepspeed.initialize(
+                model=module, optimizer=optimizer, lr_scheduler=schedule, config=config
+            )
+        except pydantic.ValidationError as error:
+            problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise UserError(f"{file.name}: {problems}.") from None
+        if groups:
+            zero.make_room_for_huge_gradients(self.deepspeed)
+
+    def _trainable_by_decay(self) -> dict[float, list[nn.Parameter]]:
+        groups: dict[float, list[nn.Parameter]] = {}
+        for parameter in self.scorer.parameters():
+            if parameter.requires_grad:
+                is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
+                groups.setdefault(self.setup.settings.weight_decay if is_matrix else 0.0, []).append(parameter)
+        return groups

@@ -1,0 +1,39 @@
+"""`fdpo score`: the reference pass alone."""
+
+import logging
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fdpo_ds.data.prepare import load_pairs
+from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.reference import reference_logps
+from fdpo_ds.engine.settings import EngineSettings, ScoreSettings
+from fdpo_ds.engine.world import World
+from fdpo_ds.model.files import find_model
+from fdpo_ds.storage import atomically
+
+log = logging.getLogger(__name__)
+
+
+def score(settings: ScoreSettings) -> None:
+    world = World.join()
+    file = DeepSpeedFile.read(settings.deepspeed)
+    settings = file.reconcile(settings, world.size)
+    files = find_model(settings.model_name_or_path or "")
+    pairs, account = load_pairs(settings, settings.dataset_train_split, files.load_tokenizer())
+    log.info("Data: %s.", account.describe())
+    engine_settings = EngineSettings.parse(settings.given_for(EngineSettings))
+    (logps,) = reference_logps(files, [pairs], file.for_scoring(offload=False), engine_settings, settings.cache_dir)
+    if world.rank == 0:
+        columns = {
+            "row": pairs.rows,
+            "chosen_logp": logps[:, 0].numpy(),
+            "rejected_logp": logps[:, 1].numpy(),
+            "prompt_tokens": pairs.lengths[:, 0],
+            "chosen_tokens": pairs.lengths[:, 1],
+            "rejected_tokens": pairs.lengths[:, 2],
+        }
+        with atomically(settings.output) as draft:
+            pq.write_table(pa.table(columns, metadata={"fdpo_ds.format": "scores/1"}), draft)
+    log.info("Wrote %s.", settings.output)

@@ -1,0 +1,95 @@
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from fdpo_ds.data.settings import DataSettings
+from fdpo_ds.model.settings import LoraSettings, ModelSettings, ScoringSettings
+from fdpo_ds.objective.settings import ObjectiveSettings
+from fdpo_ds.schema import Settings
+from fdpo_ds.tracking.settings import TrackingSettings
+
+
+class OptimizerSettings(Settings):
+    """Optimizer"""
+
+    learning_rate: float = Field(5e-7, ge=0)
+    """AdamW's peak learning rate."""
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
+    """How the learning rate falls after the warm-up."""
+    warmup_steps: float = Field(0, ge=0)
+    """Steps of linear warm-up. A value under 1 is a share of all steps."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay. Biases and norms have none."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """AdamW's decay of the mean gradient."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """AdamW's decay of the mean squared gradient."""
+    adam_epsilon: float = Field(1e-8, gt=0)
+    """AdamW's epsilon."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """Gradients are clipped to this norm. 0 does not clip, which SquaredPO does not survive."""
+
+
+class MemorySettings(Settings):
+    """Memory"""
+
+    weight_placement: Literal["auto", "gathered", "sharded"] = "auto"
+    """gathered keeps whole weights on each device; sharded has ZeRO partition them. auto gathers what fits."""
+    max_tokens_per_pack: int | None = Field(None, gt=0)
+    """The tokens in one forward pass. Default: fitted to the device's memory."""
+    gradient_checkpointing: bool | None = None
+    """true recomputes every layer in the backward pass, false none. Default: as few as each pack needs."""
+
+
+class EngineSettings(MemorySettings, ScoringSettings, OptimizerSettings, ObjectiveSettings):
+    """What `PreferenceEngine` takes."""
+
+
+class LaunchSettings(Settings):
+    """DeepSpeed"""
+
+    deepspeed: Path | None = None
+    """A DeepSpeed JSON file. Default: ZeRO-3 without offload."""
+
+
+class RunSettings(Settings):
+    """Run"""
+
+    ref_model_name_or_path: str | None = None
+    """The reference model. Default: the model as it is before training."""
+    dataset_test_split: str | None = None
+    """The validation split, a slice or a file. Default: test if eval_steps is set, else no validation."""
+    num_train_epochs: float = Field(1, gt=0)
+    """Passes over the data."""
+    max_steps: int = Field(-1, ge=-1)
+    """If positive, the number of steps, whatever num_train_epochs says."""
+    global_batch_size: int = Field(64, gt=0)
+    """Pairs in one optimizer step, over all ranks."""
+    group_by_prompt: bool = False
+    """Shuffle prompts instead of pairs, so that a prompt's comparisons share a step and its computation."""
+    eval_steps: int | None = Field(None, gt=0)
+    """Validate every this many steps and at the end. Default: at each epoch's end."""
+    seed: int = Field(42, ge=0, lt=2**32)
+    """Decides the order of the pairs, the adapter's start and the dropout."""
+
+    @property
+    def validation_split(self) -> str | None:
+        return self.dataset_test_split or ("test" if self.eval_steps else None)
+
+
+class TrainSettings(
+    TrackingSettings, LaunchSettings, EngineSettings, LoraSettings, RunSettings, DataSettings, ModelSettings
+):
+    """Train a model on preference pairs. With no model and no data, run the demo."""
+
+
+class OutputSettings(Settings):
+    """Output"""
+
+    output: Path
+    """The Parquet file to write."""
+
+
+class ScoreSettings(OutputSettings, LaunchSettings, MemorySettings, ScoringSettings, DataSettings, ModelSettings):
+    """Write each pair's log-probs under a model to a Parquet file. This is the reference pass alone."""

@@ -1,0 +1,70 @@
+"""The model itself under ZeRO, for weights or gradients that do not fit on one device."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed.utils import set_z3_leaf_modules
+from torch import Tensor
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from fdpo_ds.data.pack import Pack
+from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.placement import Placement, Setup
+from fdpo_ds.engine.world import World
+from fdpo_ds.model.families import causal_lm
+from fdpo_ds.model.scorer import Scorer
+
+
+@contextmanager
+def sharded_loading(
+    config: Path | str | Mapping[str, Any] | DeepSpeedFile | None, dtype: torch.dtype
+) -> Iterator[None]:
+    """Inside, `from_pretrained` shards a model as it loads, if `config` is ZeRO-3. No rank ever holds all of it."""
+    World.join()
+    file = DeepSpeedFile.read(config)
+    # transformers keeps only a weak reference, and loads unsharded without a word once it dies.
+    _alive = HfDeepSpeedConfig(
+        file.completed(stage=file.stage, is_bf16=dtype == torch.bfloat16, hidden=0, trainable=0, clip=0.0)
+    )
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()
+
+
+class Sharded(Placement):
+    in_lockstep = True
+
+    def __init__(self, scorer: Scorer, setup: Setup) -> None:
+        super().__init__(scorer, setup)
+        groups = self._trainable_by_decay()
+        for parameter in scorer.parameters():
+            if parameter.is_floating_point() and parameter.numel():
+                parameter.data = parameter.data.to(scorer.dtype)
+        # DeepSpeed moves no buffer of a model that was sharded as it loaded.
+        for buffer in scorer.buffers():
+            buffer.data = buffer.data.to(setup.world.device)
+        # One gather a layer instead of one a matrix. It also keeps ranks in step when experts are routed differently.
+        set_z3_leaf_modules(scorer, list({type(layer) for layer in scorer.layers}), raise_if_not_found=False)
+        # A leaf's gradients are collected when its input's is ready. For an input with none, that is too early.
+        self._input_hook = causal_lm(scorer.model).get_input_embeddings().register_forward_hook(_require_gradient)
+        # Below stage 2, DeepSpeed has no loss scale for bf16. Stage 2 gives the same numbers in less memory.
+        self._start_deepspeed(scorer, groups, stage=max(setup.file.stage, 2), is_bf16=scorer.dtype == torch.bfloat16)
+
+    def forward(self, pack: Pack, **options: Any) -> Tensor:
+        return self.deepspeed(pack, **options)
+
+    def backward(self, loss: Tensor) -> None:
+        self.deepspeed.backward(loss)
+
+    def close(self) -> None:
+        self._input_hook.remove()
+        super().close()
+
+
+def _require_gradient(module: Any, inputs: Any, output: Tensor) -> None:
+    if torch.is_grad_enabled():
+        output.requires_grad_()

@@ -1,0 +1,81 @@
+"""This process's place among the ranks, under any launcher or none."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import deepspeed
+import psutil
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from fdpo_ds.engine import zero
+from fdpo_ds.errors import UserError
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    @classmethod
+    def join(cls) -> "World":
+        """Safe to call again, and after the caller has set up torch.distributed."""
+        accelerator = get_accelerator()
+        local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+        device = torch.device(accelerator.device_name(local_rank))
+        if device.type not in ("cpu", "cuda"):
+            raise UserError(f"Only CUDA and CPU are supported, not {device.type}. Set DS_ACCELERATOR=cpu.")
+        accelerator.set_device(local_rank)
+        zero.skip_compiling()
+        if not dist.is_initialized() and "RANK" not in os.environ:
+            dist.init_process_group(
+                accelerator.communication_backend_name(), store=dist.HashStore(), rank=0, world_size=1
+            )
+        deepspeed.init_distributed(verbose=False)
+        return cls(dist.get_rank(), dist.get_world_size(), device)
+
+    def dtype(self, setting: str) -> torch.dtype:
+        if setting == "auto":
+            has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            return torch.bfloat16 if has_bf16 else torch.float32
+        return getattr(torch, setting)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def least(self, number: int) -> int:
+        tensor = torch.tensor(number, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MIN)
+        return int(tensor)
+
+    def on_first_rank(self, work: Callable[[], Result]) -> Result:
+        """Every rank gets rank 0's result, or its UserError."""
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [work()]
+            except UserError as error:
+                outcome = [error]
+        if self.size > 1:
+            dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        return outcome[0]
+
+    def free_memory(self) -> int:
+        """The bytes that the tightest rank can still allocate."""
+        if self.device.type == "cpu":
+            free = min(psutil.virtual_memory().available, get_accelerator().total_memory())
+            return self.least(free // int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1))
+        free, total = torch.cuda.mem_get_info(self.device)
+        cap = int(total * torch.cuda.get_per_process_memory_fraction(self.device))
+        ours = torch.cuda.memory_reserved(self.device)
+        return self.least(min(free + ours, cap) - torch.cuda.memory_allocated(self.device))

@@ -1,0 +1,79 @@
+"""Flags, YAML and --help, all made from a settings class."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+
+import yaml
+from pydantic.fields import FieldInfo
+
+from fdpo_ds.errors import UserError, suggestion
+from fdpo_ds.schema import Settings
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+def setting_groups(settings: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
+    """The fields by the class that declares them, under that class's docstring."""
+    for group in reversed(settings.__mro__):
+        names = [name for name in vars(group).get("__annotations__", {}) if name in settings.model_fields]
+        if names and issubclass(group, Settings):
+            yield group.__doc__ or "", {name: settings.model_fields[name] for name in names}
+
+
+def shown_default(field: FieldInfo) -> str:
+    """Empty where the description itself explains the default."""
+    if field.is_required() or field.default_factory or field.default is None:
+        return ""
+    return " ".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
+
+
+def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
+    parser.add_argument(
+        "--config", metavar="YAML", help="A recipe: these settings as a YAML mapping. Flags win over it."
+    )
+    # The deepspeed launcher passes this, and sets LOCAL_RANK too.
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    for title, fields in setting_groups(settings):
+        group = parser.add_argument_group(title)
+        for name, field in fields.items():
+            options: dict[str, Any] = {"metavar": "X", "default": argparse.SUPPRESS}
+            if get_origin(field.annotation) is list:
+                options["nargs"] = "+"
+            elif get_origin(field.annotation) is Literal:
+                options["metavar"] = "|".join(get_args(field.annotation))
+            elif bool in (field.annotation, *get_args(field.annotation)):
+                options |= {"nargs": "?", "const": True, "metavar": "true|false"}
+            default = f" Default: {shown}." if (shown := shown_default(field)) else ""
+            group.add_argument(f"--{name}", help=f"{field.description}{default}".replace("%", "%%"), **options)
+
+
+def read_settings(settings: type[AnySettings], arguments: argparse.Namespace, unknown: list[str]) -> AnySettings:
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        flags = [f"--{name}" for name in settings.model_fields]
+        raise UserError(f"There is no setting {word}.{suggestion(word, flags) or ' See --help.'}")
+    flagged = {name: value for name, value in vars(arguments).items() if name in settings.model_fields}
+    if arguments.config is None:
+        return settings.parse(flagged)
+    return settings.parse(_read_recipe(Path(arguments.config)) | flagged, f"With {arguments.config}: ")
+
+
+def _read_recipe(file: Path) -> dict[str, Any]:
+    try:
+        text = file.read_bytes()
+        recipe, node = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"Cannot read the recipe {file}: {' '.join(str(error).split())}") from None
+    if not isinstance(recipe, dict):
+        raise UserError(f"{file} must hold lines like `beta: 0.01`. See recipes/ for examples.")
+    names = [key.value for key, _ in node.value]
+    if repeated := [name for name in recipe if names.count(name) > 1]:
+        raise UserError(f"{file} sets {repeated[0]} twice. Keep one.")
+    return recipe

@@ -1,0 +1,1 @@
+"""A pack in, log-probs out. Knows no engine."""

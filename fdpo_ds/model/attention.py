@@ -1,0 +1,96 @@
+"""Attention over a pack's segments, registered with transformers so that no model code is copied.
+
+Keys and values are gathered so that each response's segment starts with its prompt's. A causal mask aligned
+at the bottom right then gives every response exactly the view that it would have alone.
+"""
+
+import inspect
+from functools import cache, lru_cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from fdpo_ds.data.pack import Pack
+
+IMPLEMENTATION = "fdpo_packed"
+# torch 2.11 takes grouped heads as they are; later releases want to be told.
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+@cache
+def attention_kernel(device: torch.device, dtype: torch.dtype) -> str:
+    if device.type != "cuda" or dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) < (8, 0):
+        return "sdpa"
+    return "flash-attn" if find_spec("flash_attn_2_cuda") else "torch-varlen"
+
+
+def packed_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    pack: Pack,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, dim] and returns [1, tokens, heads, dim], as transformers expects."""
+    query, key, value = (states.transpose(1, 2).squeeze(0).to(value.dtype) for states in (query, key, value))
+    key, value = key.index_select(0, pack.key_index), value.index_select(0, pack.key_index)
+    head_dim = query.shape[-1]
+    scale = head_dim**-0.5 if scaling is None else scaling
+    kernel = attention_kernel(query.device, query.dtype) if head_dim % 8 == 0 and head_dim <= 256 else "sdpa"
+    segments = (pack.query_offsets, pack.key_offsets, max(pack.query_lengths), max(pack.key_lengths))
+    window = (-1 if sliding_window is None else sliding_window - 1, 0)
+    if kernel == "flash-attn":
+        from flash_attn import flash_attn_varlen_func
+
+        output = flash_attn_varlen_func(
+            query, key, value, *segments, softmax_scale=scale, causal=True, window_size=window, softcap=softcap or 0.0
+        )
+    elif kernel == "torch-varlen" and softcap is None:
+        output = varlen_attn(query, key, value, *segments, scale=scale, window_size=window, **_GROUPED_HEADS)  # type: ignore[arg-type]
+    else:
+        parts = zip(
+            query.split(pack.query_lengths), key.split(pack.key_lengths), value.split(pack.key_lengths), strict=True
+        )
+        output = torch.cat([_one_segment(*part, scale, sliding_window, softcap) for part in parts])
+    return output.unsqueeze(0), None
+
+
+def _one_segment(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
+) -> Tensor:
+    queries, keys = len(query), len(key)
+    is_square = queries == keys and softcap is None and (window is None or window >= keys)
+    mask = None if is_square else _visible(queries, keys, window, query.device)
+    query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
+    if query.is_cuda or softcap is not None:
+        # CUDA's memory-efficient kernel, the one that takes masks and float32, has no grouped heads.
+        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
+    if softcap is None:
+        output = scaled_dot_product_attention(
+            query, key, value, mask, is_causal=is_square, scale=scale, enable_gqa=key.shape[1] != query.shape[1]
+        )
+    else:
+        scores = (query @ key.mT * (scale / softcap)).tanh() * softcap
+        assert mask is not None
+        output = scores.where(mask, -torch.inf).softmax(-1, torch.float32).to(value.dtype) @ value
+    return output.squeeze(0).transpose(0, 1)
+
+
+@lru_cache(maxsize=32)
+def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    causal = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return causal if window is None else causal.triu(keys - queries - window + 1)
+
+
+AttentionInterface.register(IMPLEMENTATION, packed_attention)

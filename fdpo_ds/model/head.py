@@ -1,0 +1,99 @@
+"""The language-model head, fused with the softmax and run in chunks, so that full logits never exist."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fdpo_ds.model import liger
+
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}
+"""Enough rows to keep the matrix product efficient."""
+
+
+class FusedHead(nn.Module):
+    """Shares the model's head weights. It is a module, called once a pack, so that ZeRO-3 gathers them for it."""
+
+    def __init__(self, head: nn.Linear, logit_scale: float, softcap: float | None) -> None:
+        super().__init__()
+        self.weight, self.bias = head.weight, head.bias
+        self.logit_scale, self.softcap = logit_scale, softcap
+
+    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The float32 log-prob of each target, from [tokens, hidden] states."""
+        return _TokenLogps.apply(
+            hidden.to(self.weight.dtype), self.weight, self.bias, targets, self, torch.is_grad_enabled()
+        )
+
+    def chunks(self, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        # Equal chunks: a product of very few rows may take a kernel that rounds differently.
+        count = math.ceil(len(per_token[0]) * len(self.weight) / CHUNK_LOGITS[self.weight.device.type])
+        return zip(*(tensor.tensor_split(count) for tensor in per_token), strict=True)
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, with_slopes: bool) -> tuple[Tensor, Tensor]:
+        """Each row's −log p in float32 and, if asked, its gradient with respect to the head's output."""
+        logits = hidden @ self.weight.T if self.bias is None else torch.addmm(self.bias, hidden, self.weight.T)
+        if self.logit_scale != 1:
+            logits *= self.logit_scale
+        kernel = liger.cross_entropy if liger.available(logits.device) else _cross_entropy
+        losses, slopes = kernel(logits, targets, self.softcap, with_slopes)
+        if with_slopes and self.logit_scale != 1:
+            slopes *= self.logit_scale
+        return losses, slopes
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, with_slopes: bool) -> tuple[Tensor, Tensor]:
+    scores, column = logits.float(), targets[:, None]
+    if softcap is not None:
+        squashed = (scores / softcap).tanh_()
+        scores = squashed * softcap
+    logps = torch.log_softmax(scores, -1, out=scores)
+    target_logps = logps.gather(1, column)
+    if with_slopes:
+        slopes = logps.exp_().scatter_(1, column, target_logps.expm1())
+        logits = (slopes if softcap is None else slopes * (1 - squashed.square())).to(logits.dtype)
+    return -target_logps[:, 0], logits
+
+
+class _TokenLogps(torch.autograd.Function):
+    """A frozen head's gradient is made in the forward pass and only scaled later: no logits are kept or redone.
+
+    A trainable head's needs each token's weight in the loss, so its logits are recomputed in the backward pass.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: FusedHead, training: bool
+    ) -> Tensor:
+        ctx.head, ctx.is_frozen = head, not any(ctx.needs_input_grad[1:3])
+        with_slopes = training and ctx.is_frozen and ctx.needs_input_grad[0]
+        hidden_slopes = torch.empty_like(hidden) if with_slopes else hidden
+        losses = []
+        for states, labels, state_slopes in head.chunks(hidden, targets, hidden_slopes):
+            loss, slopes = head.cross_entropy(states, labels, with_slopes)
+            losses.append(loss)
+            if with_slopes:
+                torch.mm(slopes, weight, out=state_slopes)
+        ctx.save_for_backward(hidden_slopes, targets)
+        return -torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, grad_logps: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        saved, targets = ctx.saved_tensors
+        grad_losses = -grad_logps[:, None]
+        if ctx.is_frozen:
+            return (saved * grad_losses).to(saved.dtype), None, None, None, None, None
+
+        weight, bias = ctx.head.weight, ctx.head.bias
+        grad_hidden = torch.empty_like(saved)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32)
+        grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        for states, labels, factors, grad_states in ctx.head.chunks(saved, targets, grad_losses, grad_hidden):
+            _, slopes = ctx.head.cross_entropy(states, labels, with_slopes=True)
+            grad_states.copy_((slopes @ weight) * factors)
+            grad_weight += slopes.T @ (states * factors).to(states.dtype)
+            if grad_bias is not None:
+                grad_bias += (slopes * factors).sum(0)
+        return grad_hidden, grad_weight, grad_bias, None, None, None

@@ -1,0 +1,121 @@
+"""The one scoring path, for the reference pass, the training step and validation alike."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from importlib.metadata import version
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from fdpo_ds.data.pack import Pack, to_device
+from fdpo_ds.model import attention, liger
+from fdpo_ds.model.families import FAMILIES, causal_lm, decoder_layers
+from fdpo_ds.model.head import FusedHead
+from fdpo_ds.model.overrides import Override, applied
+from fdpo_ds.model.projections import projection_overrides
+
+NUMERICS_VERSION = 1
+"""Raise it whenever a change here can move a log-prob's rounding: it retires the cached reference passes."""
+
+
+def numerics(device: torch.device, dtype: torch.dtype, is_packed: bool) -> dict[str, Any]:
+    """All that decides a log-prob's rounding, besides the weights and the tokens."""
+    kernel = attention.attention_kernel(device, dtype)
+    packages = ["torch", "transformers"]
+    packages += ["liger-kernel"] * liger.available(device) + ["flash-attn"] * (kernel == "flash-attn")
+    return {
+        "version": NUMERICS_VERSION,
+        "path": f"packed, {kernel}" if is_packed else "plain",
+        "dtype": str(dtype),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities(),
+        "float32_products": torch.get_float32_matmul_precision(),
+        "packages": {package: version(package) for package in packages},
+    }
+
+
+def pair_logps(token_logps: Tensor, pack: Pack) -> Tensor:
+    """[pairs, 2] in float32. Summed in float64, so that the order of a GPU's atomic adds cannot show."""
+    sums = token_logps.new_zeros(len(pack.sequences), dtype=torch.float64)
+    return sums.index_add(0, pack.response_of_target, token_logps.double()).float()[pack.responses_of_pair]
+
+
+class Scorer(nn.Module):
+    """A pack in, the float32 log-prob of each scored token out."""
+
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, is_packed: bool) -> None:
+        super().__init__()
+        self.model, self.dtype, self.is_packed = model, dtype, is_packed
+        self.layers = decoder_layers(model)
+        self._lora_dropouts = [module for name, module in model.named_modules() if ".lora_dropout." in name]
+        self._overrides: list[Override] = []
+        if is_packed:
+            inner = causal_lm(model)
+            family = FAMILIES[inner.config.model_type]
+            softcap = getattr(inner.config, "final_logit_softcapping", None)
+            self.head = FusedHead(inner.get_output_embeddings(), family.logit_scale(inner.config), softcap)
+            self._overrides = [(inner.config, "_attn_implementation_internal", attention.IMPLEMENTATION)]
+            self._overrides += [override for layer in self.layers for override in projection_overrides(layer)]
+            if family.llama_blocks and liger.available(device):
+                self._overrides += liger.block_overrides(inner.get_decoder())
+        self.train(False)
+
+    def train(self, mode: bool = True) -> Self:
+        """Only LoRA's dropout follows the mode. Any other would put noise between the policy and its reference."""
+        super().train(False)
+        self.set_dropout(mode)
+        return self
+
+    def set_dropout(self, is_on: bool) -> None:
+        for dropout in self._lora_dropouts:
+            if dropout.training != is_on:
+                dropout.train(is_on)
+
+    def forward(self, pack: Pack, checkpointed_layers: int = 0, own_forward: bool = False) -> Tensor:
+        """The first `checkpointed_layers` layers keep only their input, and are recomputed in the backward pass."""
+        is_packed = self.is_packed and not own_forward
+        overrides = self._packed_overrides(pack) if is_packed else []
+        checkpoints: list[Override] = [
+            (layer, "forward", partial(_checkpointed, layer.forward, overrides))
+            for layer in self.layers[:checkpointed_layers]
+        ]
+        autocast = torch.autocast(pack.targets.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        with autocast, applied(overrides + checkpoints):
+            return self._packed(pack) if is_packed else self._plain(pack)
+
+    def _packed_overrides(self, pack: Pack) -> list[Override]:
+        # Nothing reads the last layer's output at most prompt positions, so its MLP skips them.
+        mlp: Any = self.layers[-1].mlp
+        forward = next((value for owner, _, value in self._overrides if owner is mlp), mlp.forward)
+        return [*self._overrides, (mlp, "forward", partial(_on_rows, forward, pack.distinct_predictors))]
+
+    def _packed(self, pack: Pack) -> Tensor:
+        decoder = causal_lm(self.model).get_decoder()
+        output = decoder(
+            input_ids=pack.input_ids[None], position_ids=pack.position_ids[None], use_cache=False, pack=pack
+        )
+        return self.head(output.last_hidden_state.squeeze(0).index_select(0, pack.predictors), pack.targets)
+
+    def _plain(self, pack: Pack) -> Tensor:
+        """The model's own forward pass, once a pack. Padding is on the right, where a causal model cannot see it."""
+        device = pack.targets.device
+        rows = [torch.from_numpy(np.concatenate([prompt, response[:-1]])).long() for prompt, response in pack.sequences]
+        columns = np.concatenate([len(prompt) - 1 + np.arange(len(response)) for prompt, response in pack.sequences])
+        logits = self.model(input_ids=to_device(pad_sequence(rows, batch_first=True), device), use_cache=False).logits
+        scored = logits[pack.response_of_target, to_device(columns, device)]
+        return -nn.functional.cross_entropy(scored.float(), pack.targets, reduction="none")
+
+
+def _on_rows(forward: Callable[[Tensor], Tensor], rows: Tensor, x: Tensor) -> Tensor:
+    output = forward(x.index_select(1, rows))
+    return output.new_zeros(x.shape).index_copy_(1, rows, output)
+
+
+def _checkpointed(forward: Callable[..., Any], overrides: list[Override], *args: Any, **kwargs: Any) -> Any:
+    # Inside the layer's hooks, so ZeRO-3 sees the same calls whether or not a rank recomputes.
+    contexts = nullcontext(), applied(overrides)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)

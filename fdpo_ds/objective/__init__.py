@@ -1,0 +1,1 @@
+"""Divergences and the loss. Knows only tensors and maths."""

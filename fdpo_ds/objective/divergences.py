@@ -1,0 +1,70 @@
+"""The built-in generators f and their scores s(r) = f′(e^r), up to a constant.
+
+Scores use tensor methods only, so naming a divergence imports no torch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fdpo_ds.errors import UserError, suggestion
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+EXPONENT_LIMIT = 50.0
+
+
+@dataclass(frozen=True)
+class Divergence:
+    name: str
+    generator: str
+    """f as a formula in the likelihood ratio t."""
+    score: Callable[[Tensor], Tensor]
+    """s as a function of the log-ratio r = log t."""
+
+
+def _bounded_expm1(x: Tensor) -> Tensor:
+    """e^x − 1, continued along its tangent past the limit: a plain clamp would zero the gradient that recovers."""
+    return x.clamp(max=EXPONENT_LIMIT).expm1() + math.exp(EXPONENT_LIMIT) * (x - EXPONENT_LIMIT).relu()
+
+
+def _squaredpo(r: Tensor) -> Tensor:
+    # The paper's clip. The gradient flows through the exponential: detaching it keeps the loss and changes the method.
+    return r * (-r).clamp(max=EXPONENT_LIMIT).exp()
+
+
+def _js(r: Tensor) -> Tensor:
+    return math.log(2) - (-r).logaddexp(r.new_zeros(()))
+
+
+def _alpha_divergence(alpha: float) -> Divergence:
+    """TRL's parametrisation: α = 1 is DPO and α = 0 is forward KL."""
+    if alpha == 1:
+        return Divergence("alpha", "t*log(t) - t + 1", lambda r: r)
+    generator = f"(t**({alpha}) - 1 - ({alpha})*(t - 1))/(({alpha})*({alpha} - 1))" if alpha else "t - 1 - log(t)"
+    return Divergence("alpha", generator, lambda r: _bounded_expm1((alpha - 1) * r) / (alpha - 1))
+
+
+def built_in(alpha: float = 0.5) -> dict[str, Divergence]:
+    divergences = [
+        Divergence("squaredpo", "log(t)**2/2", _squaredpo),
+        Divergence("dpo", "t*log(t)", lambda r: r),
+        Divergence("chipo", "(t - 1)**2/2 + t*log(t)", lambda r: _bounded_expm1(r) + r),
+        Divergence("forward_kl", "-log(t)", lambda r: -_bounded_expm1(-r)),
+        Divergence("js", "t*log(t) - (t + 1)*log((t + 1)/2)", _js),
+        _alpha_divergence(alpha),
+    ]
+    return {divergence.name: divergence for divergence in divergences}
+
+
+def get_divergence(divergence: str | Divergence, alpha: float = 0.5) -> Divergence:
+    if isinstance(divergence, Divergence):
+        return divergence
+    known = built_in(alpha)
+    if divergence.lower() not in known:
+        raise UserError(f"Unknown divergence: choose from {', '.join(known)}.{suggestion(divergence, known)}")
+    return known[divergence.lower()]

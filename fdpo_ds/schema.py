@@ -1,0 +1,60 @@
+"""The base of every group of settings: typed, documented by docstrings, and strict about names."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fdpo_ds.errors import UserError, suggestion
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
+    )
+
+    @classmethod
+    def parse(cls, values: dict[str, Any], origin: str = "") -> Self:
+        """Validates `values`. `origin` says where they were written, for the error."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = dict.fromkeys(cls._describe(problem) for problem in error.errors())
+            raise UserError(origin + " ".join(problems)) from None
+
+    @classmethod
+    def _describe(cls, problem: Any) -> str:
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if not problem["loc"]:
+            return f"{message}."
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            return f"There is no setting {name}.{suggestion(name, cls.model_fields)}"
+        if problem["type"] == "missing":
+            return f"--{name} is required."
+        return f"--{name} {problem['input']!r}: {message}."
+
+    def given(self) -> dict[str, Any]:
+        """The values that were set, as opposed to left at their defaults."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """These settings, with other defaults for whatever was not set."""
+        return self.parse(defaults | self.given())
+
+    def given_for(self, group: type["Settings"]) -> dict[str, Any]:
+        """The values that were set and that `group` has too."""
+        return {name: value for name, value in self.given().items() if name in group.model_fields}
+
+
+def _default_cache_dir() -> Path:
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("FDPO_CACHE") or cache_home / "fdpo_ds")
+
+
+class CacheSettings(Settings):
+    """Cache"""
+
+    cache_dir: Path = Field(default_factory=_default_cache_dir)
+    """Where tokenized pairs and reference log-probs are kept. Default: $FDPO_CACHE, else ~/.cache/fdpo_ds."""

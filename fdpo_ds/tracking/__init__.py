@@ -1,0 +1,1 @@
+"""What a run records. The only user of mlflow."""

@@ -1,0 +1,41 @@
+from setuptools import find_packages, setup
+
+setup(
+    name="fdpo_ds",
+    version="0.1.0",
+    description="Fast f-divergence DPO (SquaredPO, chiPO, DPO) as a DeepSpeed plugin",
+    python_requires=">=3.11",
+    packages=find_packages(include=["fdpo_ds*"]),
+    package_data={"fdpo_ds": ["py.typed", "data/demo/*.jsonl"]},
+    install_requires=[
+        "accelerate>=1.16",
+        "datasets>=5.2",
+        # fdpo_ds/engine/zero.py uses DeepSpeed's internals, so a new minor version needs a test run.
+        "deepspeed>=0.20.4,<0.21",
+        "filelock",
+        "fsspec",
+        "hjson",
+        "huggingface_hub",
+        "mlflow>=3.19",
+        "numpy",
+        "jinja2",
+        "peft>=0.22",
+        "psutil",
+        "pyarrow",
+        "pydantic>=2.12",
+        "pyyaml",
+        "safetensors",
+        "tokenizers",
+        "torch>=2.11",
+        "tqdm",
+        "transformers>=5.27,<6",
+        "xxhash",
+    ],
+    extras_require={
+        "liger": ["liger-kernel>=0.8.7"],
+        "flash": ["flash-attn>=2.8"],
+        "gpu": ["liger-kernel>=0.8.7", "flash-attn>=2.8"],
+        "dev": ["mypy", "pytest", "pytest-xdist", "ruff", "trl>=1.21", "types-PyYAML"],
+    },
+    entry_points={"console_scripts": ["fdpo = fdpo_ds.cli:main"]},
+)

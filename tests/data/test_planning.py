@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+
+from fdpo_ds import Pairs
+from fdpo_ds.data.pack import build_pack
+from fdpo_ds.data.planning import Cost, epoch_batches, plan_packs, scoring_rounds
+from tests import tiny
+
+CPU = torch.device("cpu")
+COST = Cost(per_scored_token=0.4, per_attended_key=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_pair_is_planned_once_within_the_budget(seed):
+    rng = np.random.default_rng(seed)
+    pairs, ranks, budget = tiny.random_pairs(rng.integers(1, 60), seed), rng.integers(1, 9), rng.integers(20, 300)
+    plan = plan_packs(pairs, ranks, budget, COST)
+    assert len(plan) == ranks
+    assert len({len(packs) for packs in plan}) == 1
+    assert sorted(position for packs in plan for pack in packs for position in pack) == list(range(len(pairs)))
+    for pack in (pack for packs in plan for pack in packs if pack):
+        largest_alone = max(build_pack(pairs[[position]], CPU).size for position in pack)
+        assert build_pack(pairs[pack], CPU).size <= max(budget, largest_alone)
+
+
+def test_ranks_are_balanced():
+    pairs = Pairs.from_ids([([i] * (200 + 7 * i), [i, 1] * 20, [i, 2] * 15) for i in range(64)])
+    loads = [sum(pairs.lengths[pack].sum() for pack in packs) for packs in plan_packs(pairs, 8, 2000, COST)]
+    assert max(loads) / np.mean(loads) < 1.02
+
+
+def test_one_prompt_is_split_to_keep_every_rank_busy():
+    pairs = Pairs.from_ids([([7] * 5, [i] * 50, [i + 100] * 50) for i in range(8)])
+    assert all(packs[0] for packs in plan_packs(pairs, 4, 10_000, COST))
+
+
+def test_scoring_computes_each_prompt_and_response_once():
+    ids = [([p] * 30, [p, a] * 3, [p, b] * 3) for a in range(4) for b in range(a) for p in range(5, 105)]
+    pairs, inputs, seen = Pairs.from_ids(ids), 0, []
+    for positions in scoring_rounds(pairs, 2, 200):
+        for pack in (pack for packs in plan_packs(pairs[positions], 2, 200, COST) for pack in packs if pack):
+            inputs += len(build_pack(pairs[positions[pack]], CPU).input_ids)
+            seen += positions[pack].tolist()
+    assert sorted(seen) == list(range(600))
+    assert inputs == 100 * (30 + 4 * 5)
+
+
+def test_pack_layout():
+    pack = build_pack(Pairs.from_ids([([1, 2], [3, 4, 5], [6]), ([1, 2], [7, 8], [3, 4, 5])]), CPU)
+    assert pack.input_ids.tolist() == [1, 2, 3, 4, 7]
+    assert pack.position_ids.tolist() == [0, 1, 2, 3, 2]
+    assert [keys.tolist() for keys in pack.key_index.split(pack.key_lengths)] == [[0, 1], [0, 1, 2, 3], [0, 1, 4]]
+    assert (pack.query_offsets.tolist(), pack.key_offsets.tolist()) == ([0, 2, 4, 5], [0, 2, 6, 9])
+    assert (pack.predictors.tolist(), pack.targets.tolist()) == ([1, 2, 3, 1, 1, 4], [3, 4, 5, 6, 7, 8])
+    assert pack.responses_of_pair.tolist() == [[0, 1], [2, 0]]
+
+
+@pytest.mark.parametrize("group_by_prompt", [False, True])
+def test_an_epoch_has_every_pair_once(group_by_prompt):
+    pairs = tiny.random_pairs(50)
+    first, again, second = (epoch_batches(pairs, 8, 1, epoch, group_by_prompt) for epoch in (0, 0, 1))
+    order = np.concatenate(first)
+    assert [len(batch) for batch in first] == [8] * 6 + [2]
+    assert sorted(order) == list(range(50))
+    assert order.tolist() == np.concatenate(again).tolist() != np.concatenate(second).tolist()
+    prompt_runs = 1 + np.count_nonzero(np.diff(pairs.starts[order, 0]))
+    assert (prompt_runs == len(set(pairs.starts[:, 0]))) == group_by_prompt

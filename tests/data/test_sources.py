@@ -1,0 +1,111 @@
+import gzip
+import json
+
+import datasets
+import numpy as np
+import pytest
+
+from fdpo_ds import UserError, tokenize_pairs
+from fdpo_ds.data import prepare
+from fdpo_ds.data.settings import DataSettings
+from tests import tiny
+
+RECORDS = tiny.records(10)
+
+
+def load(name, tokenizer, split="train", **settings):
+    return prepare.load_pairs(DataSettings(dataset_name=str(name), **settings), split, tokenizer)
+
+
+def write_folder(path):
+    path.mkdir()
+    tiny.write_jsonl(path / "train.jsonl", RECORDS)
+    tiny.write_jsonl(path / "test.jsonl", RECORDS[:2])
+
+
+LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
+WRITERS = {
+    "a.jsonl": lambda path: path.write_text(LINES),
+    "windows.JSONL": lambda path: path.write_bytes(LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+    "a.jsonl.gz": lambda path: path.write_bytes(gzip.compress(LINES.encode())),
+    "array.json": lambda path: path.write_text(json.dumps(RECORDS, indent=2)),
+    "lines.json": lambda path: path.write_text(LINES),
+    "a.parquet": lambda path: datasets.Dataset.from_list(RECORDS).to_parquet(path),
+    "saved": lambda path: datasets.Dataset.from_list(RECORDS).save_to_disk(path),
+    "saved_dict": lambda path: datasets.DatasetDict(train=datasets.Dataset.from_list(RECORDS)).save_to_disk(path),
+    "folder": write_folder,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_source_gives_the_same_pairs(name, tmp_path, tokenizer):
+    WRITERS[name](tmp_path / name)
+    pairs, _ = load(tmp_path / name, tokenizer)
+    assert pairs.fingerprint() == tokenize_pairs(RECORDS, tokenizer).fingerprint()
+    assert pairs.rows.tolist() == list(range(10))
+
+
+def test_hub_data_set(tmp_path, tokenizer, monkeypatch):
+    write_folder(tmp_path / "repository")
+    real = datasets.load_dataset
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *_: real(str(tmp_path / "repository"), cache_dir=tmp_path / "hf")
+    )
+    assert [len(load("someone/pairs", tokenizer, split)[0]) for split in ("train", "test")] == [10, 2]
+
+
+@pytest.mark.parametrize(("split", "rows"), [("train[:3]", [0, 1, 2]), ("train[80%:]", [8, 9]), ("train[-1:]", [9])])
+def test_slices_keep_their_row_numbers(split, rows, tmp_path, tokenizer):
+    assert load(tiny.write_jsonl(tmp_path / "a.jsonl", RECORDS), tokenizer, split)[0].rows.tolist() == rows
+
+
+def test_cache_follows_content_tokenizer_and_length(data_file, tokenizer, monkeypatch):
+    first, _ = load(data_file, tokenizer)
+    assert isinstance(first.tokens.base, np.memmap)
+    assert load(data_file, tokenizer, max_length=18)[0].fingerprint() != first.fingerprint()
+    assert load(data_file, tiny.sentencepiece_tokenizer())[0].fingerprint() != first.fingerprint()
+    with monkeypatch.context() as patch:
+        patch.delattr(prepare, "_write_pairs")
+        assert load(data_file, tokenizer)[0].fingerprint() == first.fingerprint()
+    data_file.write_text(data_file.read_text().replace("cat", "mat"))
+    assert load(data_file, tokenizer)[0].fingerprint() != first.fingerprint()
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "index.npy", "account.json"])
+def test_a_truncated_cache_is_rebuilt(name, data_file, tokenizer, tmp_path):
+    expected = load(data_file, tokenizer)[0].fingerprint()
+    (file,) = (tmp_path / "cache").rglob(name)
+    file.write_bytes(file.read_bytes()[:-8])
+    assert load(data_file, tokenizer)[0].fingerprint() == expected
+
+
+def test_unusable_rows_are_accounted_for(tmp_path, tokenizer):
+    odd = [{"prompt": "a", "chosen": " b", "rejected": " b"}, {"prompt": "a", "chosen": " ", "rejected": " b"}]
+    pairs, account = load(tiny.write_jsonl(tmp_path / "a.jsonl", odd + RECORDS), tokenizer)
+    assert pairs.rows.tolist() == list(range(2, 12))
+    assert account.skipped == [[0, "identical responses"], [1, "empty response"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", (LINES + "{oops\n").encode(), "a.jsonl, line 11: not valid JSON"),
+        ("a.jsonl", (LINES + '{"prompt": "a", "chosen": "b", "rejected": null}').encode(), "line 11: .*rejected"),
+        ("a.jsonl", LINES.encode("utf-16"), "Save it as UTF-8"),
+        ("a.jsonl", b"", "nothing to train on"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "a.jsonl.gz cannot be read"),
+        ("a.parquet", b"text", "a.parquet cannot be read"),
+        ("a.xlsx", b"", "cannot tell the format"),
+    ],
+)
+def test_bad_files_are_named(name, content, message, tmp_path, tokenizer):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        load(tmp_path / name, tokenizer)
+
+
+def test_missing_file_and_split(data_file, tokenizer):
+    with pytest.raises(UserError, match="no file or folder"):
+        load("missing.jsonl", tokenizer)
+    with pytest.raises(UserError, match="no split 'test', only train"):
+        load(data_file, tokenizer, "test")

@@ -1,0 +1,82 @@
+import sys
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fdpo_ds.data.pack import build_pack
+from fdpo_ds.model import attention
+from tests import tiny
+
+
+def dense_attention(query, key, value, pack, scale, window, softcap=None):
+    """Float64 attention over the whole row, with visibility worked out from the positions alone."""
+    positions = pack.position_ids
+    segment = torch.arange(len(pack.query_lengths)).repeat_interleave(torch.tensor(pack.query_lengths)).to(positions)
+    group = (positions == 0).cumsum(0)
+    in_prompt = positions[pack.query_offsets[:-1]][segment] == 0
+    distance = positions[:, None] - positions
+    visible = (group[:, None] == group) & (in_prompt | (segment[:, None] == segment)) & (distance >= 0)
+    key, value = (states.double().repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    scores = query.double() @ key.mT * scale
+    scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~visible | (distance >= (window or 10**9)), -torch.inf)
+    return (scores.softmax(-1) @ value).transpose(1, 2)
+
+
+def assert_matches_dense(device, dtype, tolerance, window, softcap=None, longest=24):
+    pack = build_pack(tiny.random_pairs(9, longest=longest), device)
+    torch.manual_seed(0)
+    shapes = [(1, heads, len(pack.input_ids), 64) for heads in (6, 2, 2)]
+    inputs = [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
+    actual, _ = attention.packed_attention(
+        None, *inputs, None, pack=pack, scaling=0.2, sliding_window=window, softcap=softcap
+    )
+    expected = dense_attention(*inputs, pack, 0.2, window, softcap)
+    upstream = torch.randn_like(actual)
+    ours = actual, *torch.autograd.grad(actual, inputs, upstream)
+    truths = expected, *torch.autograd.grad(expected, inputs, upstream.double())
+    for our, truth in zip(ours, truths, strict=True):
+        assert (our - truth).norm() < tolerance * truth.norm()
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (4, None), (1000, None), (4, 1.5)])
+def test_segments(window, softcap):
+    assert_matches_dense(torch.device("cpu"), torch.float32, 1e-5, window, softcap)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (40, None), (40, 1.5)])
+def test_flash_attention(window, softcap):
+    assert_matches_dense(torch.device("cuda"), torch.bfloat16, 0.015, window, softcap, longest=400)
+
+
+def documented_varlen(query, key, value, query_offsets, key_offsets, most_queries, most_keys, scale, window):
+    """What both CUDA kernels document: row i of a segment sees keys i + keys − queries + [−left, right]."""
+    assert query_offsets.dtype == key_offsets.dtype == torch.int32
+    assert (query_offsets.diff().max(), key_offsets.diff().max()) == (most_queries, most_keys)
+    outputs = []
+    for (q0, q1), (k0, k1) in zip(pairwise(query_offsets), pairwise(key_offsets), strict=True):
+        offset = torch.arange(k1 - k0) - (torch.arange(q1 - q0)[:, None] + (k1 - k0) - (q1 - q0))
+        mask = (offset <= window[1]) & ((offset >= -window[0]) | (window[0] == -1))
+        states = (part.transpose(0, 1) for part in (query[q0:q1], key[k0:k1], value[k0:k1]))
+        output = torch.nn.functional.scaled_dot_product_attention(*states, mask, scale=scale, enable_gqa=True)
+        outputs.append(output.transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("kernel", ["flash-attn", "torch-varlen"])
+@pytest.mark.parametrize("window", [None, 4])
+def test_cuda_kernels_get_the_arguments_they_document(kernel, window, monkeypatch):
+    def flash(*args, softmax_scale, causal, window_size, softcap):
+        return documented_varlen(*args, softmax_scale, window_size)
+
+    def varlen(*args, scale, window_size, enable_gqa=False):
+        return documented_varlen(*args, scale, window_size)
+
+    monkeypatch.setattr(attention, "attention_kernel", lambda *_: kernel)
+    monkeypatch.delattr(attention, "_one_segment")
+    monkeypatch.setattr(attention, "varlen_attn", varlen)
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash))
+    assert_matches_dense(torch.device("cpu"), torch.float32, 1e-5, window)

@@ -1,0 +1,86 @@
+"""Runs a function on real DeepSpeed ranks. They fork from a server that has done the slow imports once."""
+
+import multiprocessing
+import os
+import socket
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+
+from fdpo_ds.cli import main
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.preload"])
+_TIME_LIMIT = 600
+
+
+class RankError(Exception):
+    pass
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank_main(environment, folder, outcome, function, args, kwargs):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    with outcome.with_suffix(".log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    try:
+        torch.save(function(*args, **kwargs), outcome)
+    except Exception:
+        traceback.print_exc()
+        raise SystemExit(1) from None
+
+
+def on_ranks(count, function, *args, **kwargs):
+    """Each rank's result. Rank 0's output is printed, and a failing rank's is raised as a RankError."""
+    launcher = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with tempfile.TemporaryDirectory() as folder:
+        outcomes = [Path(folder, f"{rank}.pt") for rank in range(count)]
+        processes = []
+        for rank, outcome in enumerate(outcomes):
+            own = launcher | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if count > 1 else {}
+            arguments = (dict(os.environ) | own, Path.cwd(), outcome, function, args, kwargs)
+            processes.append(_CONTEXT.Process(target=_rank_main, args=arguments))
+            processes[-1].start()
+        try:
+            deadline = time.monotonic() + _TIME_LIMIT
+            while (running := [p.sentinel for p in processes if p.is_alive()]) and not any(
+                p.exitcode for p in processes
+            ):
+                assert wait(running, deadline - time.monotonic()), "the ranks hang"
+            for process, outcome in zip(processes, outcomes, strict=True):
+                if process.exitcode:
+                    raise RankError(outcome.with_suffix(".log").read_text())
+        finally:
+            for process in processes:
+                process.kill()
+        print(outcomes[0].with_suffix(".log").read_text())
+        return [torch.load(outcome, weights_only=False) for outcome in outcomes]
+
+
+def flags(**settings):
+    return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+
+
+def _commands(command_lines):
+    # One process group serves them all: making a second on the same port races with the first one's end.
+    torch.distributed.destroy_process_group = lambda: None
+    for command_line in command_lines:
+        main(command_line)
+
+
+def fdpo(command, *runs, ranks=1, **shared):
+    """Runs `fdpo COMMAND` with the shared settings, once for each dict in `runs` or else once."""
+    on_ranks(ranks, _commands, [[command, *flags(**shared | run)] for run in runs or [{}]])
