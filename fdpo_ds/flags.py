@@ -71,7 +71,7 @@ def _read_recipe(file: Path) -> dict[str, Any]:
         recipe, node = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise UserError(f"Cannot read the recipe {file}: {' '.join(str(error).split())}") from None
-    if not isinstance(recipe, dict):
+    if not isinstance(recipe, dict) or node is None:
         raise UserError(f"{file} must hold lines like `beta: 0.01`. See recipes/ for examples.")
     names = [key.value for key, _ in node.value]
     if repeated := [name for name in recipe if names.count(name) > 1]:

@@ -17,7 +17,7 @@ def hash_files(files: Iterable[Path]) -> str:
     digests = []
     for file in files:
         with file.open("rb") as stream:
-            digests.append(hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+            digests.append(hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest())
     return hash_values(digests)
 
 

@@ -13,6 +13,8 @@ import torch
 
 from fdpo_ds.cli import main
 
+# The server does not inherit sys.path.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")]))
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
 _TIME_LIMIT = 600

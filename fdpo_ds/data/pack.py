@@ -59,7 +59,8 @@ def build_pack(pairs: Pairs, device: torch.device) -> Pack:
     for prompt, chosen, rejected in spans:
         responses_of[prompt] |= {chosen: -1, rejected: -1}
 
-    inputs, positions, keys, predictors, sequences = [], [], [], [], []
+    inputs, positions, keys, predictors = [], [], [], []
+    sequences: list[tuple[np.ndarray, np.ndarray]] = []
     filled = 0
     for (start, length), responses in responses_of.items():
         prompt_ids, prompt_slots = pairs.tokens[start : start + length], np.arange(filled, filled + length)

@@ -2,18 +2,29 @@
 
 from typing import Any
 
+import deepspeed
 import numpy as np
+import pydantic
 import torch
 
 from fdpo_ds.data.pack import build_pack
 from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.placement import Placement
 from fdpo_ds.errors import UserError
 from fdpo_ds.model.families import causal_lm, context_limit
 
 _TOLERANCE_NATS = {torch.float32: 0.002, torch.bfloat16: 0.25}
-"""The mean gap a token. On SmolLM2-135M rounding gives 1e-5 and 0.04, and a leak between segments over 0.5."""
+"""The mean gap a token. Well above rounding; attention that leaks between segments gives 2 on SmolLM2-135M."""
 _SAMPLE_LENGTHS = (40, 12, 12)
+
+
+def check_deepspeed_file(file: DeepSpeedFile) -> None:
+    try:
+        deepspeed.DeepSpeedConfig(file.completed(file.stage))
+    except pydantic.ValidationError as error:
+        problems = "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
+        raise UserError(f"{file.name}: {problems}.") from None
 
 
 def check_lengths(model: Any, pairs: Pairs) -> None:

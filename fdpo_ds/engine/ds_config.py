@@ -126,7 +126,9 @@ class DeepSpeedFile:
             origins.setdefault(name, said)
         return settings.parse(values, f"{self.name}: ")
 
-    def completed(self, *, stage: int, is_bf16: bool, hidden: int, trainable: int, clip: float) -> dict[str, Any]:
+    def completed(
+        self, stage: int, *, is_bf16: bool = False, hidden: int = 0, trainable: int = 0, clip: float = 0
+    ) -> dict[str, Any]:
         """The config that DeepSpeed gets."""
         config = {key: copy.deepcopy(value) for key, value in self.values.items() if key not in _OWNED_SECTIONS}
         zero = config.setdefault("zero_optimization", {})
@@ -151,14 +153,16 @@ class DeepSpeedFile:
             "steps_per_print": None,
         }
 
+    def check_total_steps(self, total_steps: int) -> None:
+        if (stated := self.get("scheduler.params.total_num_steps", total_steps)) != total_steps:
+            raise UserError(
+                f"{self.name}: scheduler.params.total_num_steps = {stated} contradicts this run's {total_steps} steps "
+                '(--max_steps, --num_train_epochs). Make them agree, or write "auto".'
+            )
+
     def scheduler(self, settings: OptimizerSettings, total_steps: int | None) -> dict[str, Any] | None:
         """The file's own schedule, where it differs from the one that the settings describe."""
         kind, stated = self.get("scheduler.type"), self.get("scheduler.params", {})
-        if total_steps and stated.get("total_num_steps", total_steps) != total_steps:
-            raise UserError(
-                f"{self.name}: scheduler.params.total_num_steps = {stated['total_num_steps']} contradicts this run's "
-                f'{total_steps} steps (--max_steps, --num_train_epochs). Make them agree, or write "auto".'
-            )
         warmup = warmup_steps(settings, total_steps)
         if kind is None or not (warmup or stated.get("warmup_min_lr") or stated.get("cos_min_ratio")):
             return None

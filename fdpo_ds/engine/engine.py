@@ -16,7 +16,7 @@ from fdpo_ds.data.pack import Pack, build_pack, to_device
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.planning import plan_packs, scoring_rounds
 from fdpo_ds.engine import memory, zero
-from fdpo_ds.engine.checks import check_lengths, check_packed_path, check_vocabulary
+from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths, check_packed_path, check_vocabulary
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.export import export_model
 from fdpo_ds.engine.gathered import Gathered
@@ -25,10 +25,12 @@ from fdpo_ds.engine.settings import EngineSettings
 from fdpo_ds.engine.sharded import Sharded
 from fdpo_ds.engine.world import World
 from fdpo_ds.errors import UserError
+from fdpo_ds.model import liger
+from fdpo_ds.model.attention import attention_kernel
 from fdpo_ds.model.cpu_bfloat16 import fast_products
 from fdpo_ds.model.families import obstacle_to_packing
 from fdpo_ds.model.footprint import Footprint
-from fdpo_ds.model.scorer import Scorer, numerics, pair_logps
+from fdpo_ds.model.scorer import Scorer, pair_logps
 from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 
@@ -54,13 +56,12 @@ class PreferenceEngine:
     ) -> None:
         self.model, self.world = model, World.join()
         file = DeepSpeedFile.read(config)
+        check_deepspeed_file(file)
         self.settings = file.reconcile(EngineSettings.parse(settings), self.world.size)
-        if total_steps is None:
-            self.settings = self.settings.with_defaults(lr_scheduler_type="constant")
-            if not self.settings.lr_scheduler_type.startswith("constant") or 0 < self.settings.warmup_steps < 1:
-                raise UserError("This learning rate schedule needs total_steps.")
-        self.objective = Objective(self.settings)
         self._size = Footprint.of(model)
+        if self._size.trainable:
+            self.settings = _with_usable_schedule(self.settings, file, total_steps)
+        self.objective = Objective(self.settings)
         dtype = self.world.dtype(self.settings.dtype)
         obstacle = obstacle_to_packing(model)
         if obstacle and self.settings.scoring_path == "auto":
@@ -150,10 +151,14 @@ class PreferenceEngine:
         """What was chosen for this model and device."""
         scorer, device = self.placement.scorer, self.world.device
         return {
+            "world_size": self.world.size,
+            "zero_stage": self.placement.deepspeed and self.placement.deepspeed.zero_optimization_stage(),
             "dtype": str(scorer.dtype).removeprefix("torch."),
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             "weight_placement": type(self.placement).__name__.lower(),
-            "scoring_path": numerics(device, scorer.dtype, scorer.is_packed)["path"],
+            "scoring_path": "packed" if scorer.is_packed else "plain",
+            "attention": attention_kernel(device, scorer.dtype) if scorer.is_packed else "the model's own",
+            "liger": scorer.is_packed and liger.available(device),
             "max_tokens_per_pack": self.memory_plan and self.memory_plan.budget,
             "trainable_parameters": self._size.trainable,
         }
@@ -166,7 +171,8 @@ class PreferenceEngine:
         """Frees the optimizer's state and DeepSpeed's hooks."""
         self.placement.close()
 
-    def _begin(self, pairs: Pairs, dropout: bool) -> None:
+    def check(self, pairs: Pairs) -> None:
+        """Refuses pairs that the model cannot score exactly. Every other method starts with this."""
         if not len(pairs):
             raise UserError("There are no pairs.")
         check_lengths(self.model, pairs)
@@ -176,6 +182,9 @@ class PreferenceEngine:
             with self._products():
                 check_packed_path(self.placement, pairs)
             self._is_checked = True
+
+    def _begin(self, pairs: Pairs, dropout: bool) -> None:
+        self.check(pairs)
         self.placement.scorer.set_dropout(dropout)
 
     def _products(self) -> AbstractContextManager[Any]:
@@ -212,6 +221,16 @@ class PreferenceEngine:
                 raise _out_of_memory(longest) from None
             fits = False
         return bool(self.world.least(int(fits)))
+
+
+def _with_usable_schedule(settings: EngineSettings, file: DeepSpeedFile, total_steps: int | None) -> EngineSettings:
+    if total_steps is not None:
+        file.check_total_steps(total_steps)
+        return settings
+    settings = settings.with_defaults(lr_scheduler_type="constant")
+    if not settings.lr_scheduler_type.startswith("constant") or 0 < settings.warmup_steps < 1:
+        raise UserError("This learning rate schedule needs total_steps.")
+    return settings
 
 
 def _token_counts(pairs: Pairs) -> Tensor:

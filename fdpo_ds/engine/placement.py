@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import deepspeed
-import pydantic
 import torch
 from torch import Tensor, nn
 from transformers import get_scheduler
@@ -15,7 +14,6 @@ from fdpo_ds.engine import zero
 from fdpo_ds.engine.ds_config import DeepSpeedFile, warmup_steps
 from fdpo_ds.engine.settings import EngineSettings, MemorySettings
 from fdpo_ds.engine.world import World
-from fdpo_ds.errors import UserError
 from fdpo_ds.model.footprint import Footprint
 from fdpo_ds.model.scorer import Scorer
 
@@ -96,7 +94,7 @@ class Placement(ABC):
             self.setup.total_steps,
         )
         config = file.completed(
-            stage=stage, is_bf16=is_bf16, hidden=size.hidden, trainable=size.trainable, clip=settings.max_grad_norm
+            stage, is_bf16=is_bf16, hidden=size.hidden, trainable=size.trainable, clip=settings.max_grad_norm
         )
         optimizer = schedule = None
         if groups:
@@ -114,13 +112,9 @@ class Placement(ABC):
                     "constant_with_warmup" if settings.lr_scheduler_type == "constant" else settings.lr_scheduler_type
                 )
                 schedule = get_scheduler(kind, optimizer, warmup_steps(settings, total_steps), total_steps)
-        try:
-            self.deepspeed, *_ = deepspeed.initialize(
-                model=module, optimizer=optimizer, lr_scheduler=schedule, config=config
-            )
-        except pydantic.ValidationError as error:
-            problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            raise UserError(f"{file.name}: {problems}.") from None
+        self.deepspeed, *_ = deepspeed.initialize(
+            model=module, optimizer=optimizer, lr_scheduler=schedule, config=config
+        )
         if groups:
             zero.make_room_for_huge_gradients(self.deepspeed)
 

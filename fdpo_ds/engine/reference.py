@@ -28,29 +28,30 @@ CACHE_VERSION = 1
 
 
 def reference_logps(
-    files: ModelFiles, splits: list[Pairs], file: DeepSpeedFile, settings: EngineSettings, cache_dir: Path
-) -> list[Tensor]:
+    files: ModelFiles, splits: dict[str, Pairs], file: DeepSpeedFile, settings: EngineSettings, cache_dir: Path
+) -> dict[str, Tensor]:
     """[pairs, 2] for each split. The model loads only if a split is not cached, and is gone afterwards."""
     world = World.join()
     outline = outline_model(files)
-    for pairs in splits:
+    for pairs in splits.values():
         check_lengths(outline, pairs)
     is_packed = settings.scoring_path == "auto" and not obstacle_to_packing(outline)
 
     def cache_files() -> list[Path]:
         model = files.fingerprint(), numerics(world.device, world.dtype(settings.dtype), is_packed)
         folder = cache_dir / "reference" / f"v{CACHE_VERSION}"
-        return [folder / f"{hash_values(model, pairs.fingerprint())}.safetensors" for pairs in splits]
+        return [folder / f"{hash_values(model, pairs.fingerprint())}.safetensors" for pairs in splits.values()]
 
-    results, engine = [], None
-    for pairs, cache_file in zip(splits, world.on_first_rank(cache_files), strict=True):
+    results, engine = {}, None
+    for (role, pairs), cache_file in zip(splits.items(), world.on_first_rank(cache_files), strict=True):
         logps = world.on_first_rank(partial(_read, cache_file))
         if logps is None:
             engine = engine or start_engine(files, file, settings)
+            engine.check(pairs)
             started = time.perf_counter()
             logps = engine.score(pairs, "Reference pass")
             log.info(
-                "Reference: scored %s pairs at %.1f pairs/s.",
+                "Reference: scored %s pairs at %.2f pairs/s.",
                 f"{len(pairs):,}",
                 len(pairs) / (time.perf_counter() - started),
             )
@@ -60,7 +61,7 @@ def reference_logps(
             world.on_first_rank(partial(_write, cache_file, logps))
         else:
             log.info("Reference: %s pairs from the cache.", f"{len(pairs):,}")
-        results.append(logps)
+        results[role] = logps
     if engine is not None:
         engine.close()
         del engine

@@ -24,7 +24,8 @@ def score(settings: ScoreSettings) -> None:
     pairs, account = load_pairs(settings, settings.dataset_train_split, files.load_tokenizer())
     log.info("Data: %s.", account.describe())
     engine_settings = EngineSettings.parse(settings.given_for(EngineSettings))
-    (logps,) = reference_logps(files, [pairs], file.for_scoring(offload=False), engine_settings, settings.cache_dir)
+    file = file.for_scoring(offload=False)
+    logps = reference_logps(files, {"all": pairs}, file, engine_settings, settings.cache_dir)["all"]
     if world.rank == 0:
         columns = {
             "row": pairs.rows,

@@ -26,9 +26,7 @@ def sharded_loading(
     World.join()
     file = DeepSpeedFile.read(config)
     # transformers keeps only a weak reference, and loads unsharded without a word once it dies.
-    _alive = HfDeepSpeedConfig(
-        file.completed(stage=file.stage, is_bf16=dtype == torch.bfloat16, hidden=0, trainable=0, clip=0.0)
-    )
+    _alive = HfDeepSpeedConfig(file.completed(file.stage, is_bf16=dtype == torch.bfloat16))
     try:
         yield
     finally:

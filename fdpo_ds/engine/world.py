@@ -1,6 +1,7 @@
 """This process's place among the ranks, under any launcher or none."""
 
 import os
+import resource
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -69,6 +70,12 @@ class World:
         if isinstance(outcome[0], UserError):
             raise outcome[0]
         return outcome[0]
+
+    def peak_memory(self) -> int:
+        """The most bytes that this rank has held on its device."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def free_memory(self) -> int:
         """The bytes that the tightest rank can still allocate."""

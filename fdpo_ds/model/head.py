@@ -80,7 +80,7 @@ class _TokenLogps(torch.autograd.Function):
         return -torch.cat(losses)
 
     @staticmethod
-    def backward(ctx: Any, grad_logps: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_logps: Tensor) -> tuple[Tensor | None, ...]:
         saved, targets = ctx.saved_tensors
         grad_losses = -grad_logps[:, None]
         if ctx.is_frozen:

@@ -15,7 +15,7 @@ def applied(overrides: Iterable[Override]) -> Iterator[None]:
     # Through __dict__: nn.Module's __setattr__ is too slow to call hundreds of times a pack.
     undo = []
     for owner, name, value in overrides:
-        attributes = vars(owner)
+        attributes = owner.__dict__
         undo.append((attributes, name, attributes.get(name, _ABSENT)))
         attributes[name] = value
     try:

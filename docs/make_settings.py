@@ -1,0 +1,34 @@
+"""Writes settings.md from the settings classes: python docs/make_settings.py"""
+
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from fdpo_ds.cli import COMMANDS
+from fdpo_ds.flags import setting_groups, shown_default
+
+INTRODUCTION = """# Settings
+
+Each setting is a flag (`--beta 0.1`) and a key of the YAML file given to `--config` (`beta: 0.1`). Flags win over
+the recipe. A [DeepSpeed file](deepspeed.md#your-own-file) must agree with both. An unknown setting is an error.
+"""
+
+
+def page() -> str:
+    groups: dict[str, tuple[dict, list[str]]] = {}
+    for command, (settings, _) in COMMANDS.items():
+        for title, fields in setting_groups(settings):
+            groups.setdefault(title, (fields, []))[1].append(f"`fdpo {command}`")
+    lines = [INTRODUCTION]
+    for title, (fields, commands) in groups.items():
+        lines += [f"## {title}\n", f"For {', '.join(commands)}.\n", "| Setting | Default | Meaning |", "|---|---|---|"]
+        for name, field in fields.items():
+            choices = (
+                f" One of {', '.join(get_args(field.annotation))}." if get_origin(field.annotation) is Literal else ""
+            )
+            lines.append(f"| `{name}` | {shown_default(field)} | {field.description}{choices} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("settings.md").write_text(page())

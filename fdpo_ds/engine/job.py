@@ -1,0 +1,80 @@
+"""All that can be resolved and checked without loading weights, so that mistakes show before hours are spent."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.data.prepare import Account, load_pairs
+from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths
+from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.settings import EngineSettings, TrainSettings
+from fdpo_ds.errors import UserError
+from fdpo_ds.model.families import obstacle_to_packing
+from fdpo_ds.model.files import ModelFiles, find_model
+from fdpo_ds.model.loading import outline_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: TrainSettings
+    file: DeepSpeedFile
+    policy: ModelFiles
+    tokenizer: Any
+    reference: ModelFiles
+    reference_settings: EngineSettings
+    splits: dict[str, Pairs]
+    """train, and validation if there is one."""
+    accounts: dict[str, Account]
+
+    @property
+    def reference_file(self) -> DeepSpeedFile:
+        return self.file.for_scoring(offload=self.reference != self.policy)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.splits["train"]) / self.settings.global_batch_size)
+
+    @property
+    def total_steps(self) -> int:
+        settings = self.settings
+        return (
+            settings.max_steps
+            if settings.max_steps > 0
+            else math.ceil(settings.num_train_epochs * self.steps_per_epoch)
+        )
+
+
+def prepare_job(settings: TrainSettings, ranks: int) -> Job:
+    file = DeepSpeedFile.read(settings.deepspeed)
+    settings = file.reconcile(settings, ranks)
+    check_deepspeed_file(file)
+    policy = find_model(settings.model_name_or_path or "")
+    tokenizer, outline = policy.load_tokenizer(), outline_model(policy, settings)
+    reference = find_model(settings.ref_model_name_or_path) if settings.ref_model_name_or_path else policy
+    if (
+        reference != policy
+        and reference.has_tokenizer
+        and reference.load_tokenizer().get_vocab() != tokenizer.get_vocab()
+    ):
+        raise UserError(
+            f"--ref_model_name_or_path {settings.ref_model_name_or_path} has another vocabulary than the model, "
+            "so their log-probs cannot be compared. Choose a reference with the same tokenizer."
+        )
+
+    splits, accounts = {}, {}
+    for role, split in {"train": settings.dataset_train_split, "validation": settings.validation_split}.items():
+        if split:
+            splits[role], accounts[role] = load_pairs(settings, split, tokenizer)
+            log.info("%s data: %s.", role.capitalize(), accounts[role].describe())
+            check_lengths(outline, splits[role])
+
+    # The reference takes the policy's path, or their rounding errors would not cancel.
+    path = {"scoring_path": "plain"} if obstacle_to_packing(outline) else {}
+    reference_settings = EngineSettings.parse(settings.given_for(EngineSettings) | path)
+    job = Job(settings, file, policy, tokenizer, reference, reference_settings, splits, accounts)
+    file.check_total_steps(job.total_steps)
+    return job

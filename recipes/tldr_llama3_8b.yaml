@@ -1,0 +1,18 @@
+# The TL;DR set-up of Pipano et al. (arXiv 2602.06788). Add --divergence dpo or chipo for its baselines.
+model_name_or_path: meta-llama/Meta-Llama-3-8B-Instruct
+dataset_name: trl-lib/tldr-preference
+dataset_test_split: validation[:512]
+divergence: squaredpo
+beta: 0.01
+learning_rate: 5.0e-7
+lr_scheduler_type: linear
+num_train_epochs: 4
+global_batch_size: 64
+max_length: 2048
+dtype: bfloat16
+lora_r: 16
+lora_alpha: 32
+# As the paper states it. TRL, which it builds on, turns dropout off by default: --lora_dropout 0 does the same.
+lora_dropout: 0.05
+# The paper names no layers.
+lora_target_modules: all-linear

@@ -1,0 +1,71 @@
+"""What must stop a run instead of training on wrong numbers."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fdpo_ds import PreferenceEngine
+from tests import tiny
+from tests.ranks import RankError, fdpo, on_ranks
+
+
+def _score_with_a_leak():
+    model = tiny.model()
+    # As a recurrent layer would, this carries state from one segment of the row into the next.
+    model.model.layers[0].register_forward_hook(lambda module, inputs, output: output.cumsum(1))
+    PreferenceEngine(model).score(tiny.random_pairs(4))
+
+
+def test_start_up_check_catches_a_model_that_packing_changes():
+    with pytest.raises(RankError, match="away from this model's own forward pass"):
+        on_ranks(1, _score_with_a_leak)
+
+
+def _step_on_nan(placement, stage):
+    model, pairs = tiny.model(), tiny.random_pairs(4)
+    options = {"weight_placement": placement, "learning_rate": 0.1, "dtype": "bfloat16"}
+    engine = PreferenceEngine(model, {"zero_optimization": {"stage": stage}}, **options)
+    before = engine.score(pairs)
+    with pytest.raises(FloatingPointError):
+        engine.train_step(pairs, before.index_fill(0, torch.tensor([1]), torch.nan))
+    unchanged = torch.equal(engine.score(pairs), before)
+    return unchanged, engine.train_step(pairs, before)["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(("placement", "stage"), [("gathered", 3), ("gathered", 1), ("sharded", 3), ("sharded", 2)])
+def test_a_nan_gradient_is_never_applied(placement, stage):
+    assert on_ranks(2, _step_on_nan, placement, stage) == [(True, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lora_target_modules": "q_proj,v_prj"}, "no layer v_prj. Did you mean v_proj?"),
+        ({"model_name_or_path": "./nowhere"}, "no model folder ./nowhere"),
+        ({"model_name_or_path": "."}, "not a model"),
+        ({"eval_steps": 5}, "no split 'test'"),
+    ],
+)
+def test_mistakes_show_before_the_reference_pass(settings, message, model_dir, data_file):
+    with pytest.raises(RankError, match=f"Error: .*{message}"):
+        fdpo("train", ranks=2, **{"model_name_or_path": model_dir, "dataset_name": data_file} | settings)
+    assert not Path("cache/reference").exists()
+
+
+def test_sequences_past_the_models_context(data_file, tmp_path):
+    folder = tiny.save_model(tmp_path / "gpt2", "gpt2", n_positions=16, num_key_value_heads=..., intermediate_size=...)
+    with pytest.raises(RankError, match="Set --max_length 16"):
+        fdpo("train", model_name_or_path=folder, dataset_name=data_file)
+
+
+def test_missing_weights_are_not_made_up(data_file, tmp_path):
+    folder = tiny.save_model(tmp_path / "headless")
+    weights = load_file(folder / "model.safetensors")
+    save_file(
+        {name: weight.clone() for name, weight in weights.items() if "lm_head" not in name},
+        folder / "model.safetensors",
+    )
+    with pytest.raises(RankError, match=r"lacks 1 weights, such as lm_head\.weight"):
+        fdpo("train", model_name_or_path=folder, dataset_name=data_file)

@@ -1,0 +1,103 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fdpo_ds import Pairs, PreferenceEngine
+from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.memory import MemoryPlan
+from fdpo_ds.engine.placement import should_gather
+from fdpo_ds.engine.settings import MemorySettings
+from fdpo_ds.model.footprint import Footprint
+from tests import tiny
+from tests.ranks import on_ranks
+
+GIB = 2**30
+LLAMA_8B = {
+    "weights": 8_072_000_000,
+    "decoder_weights": 7_000_000_000,
+    "layers": 32,
+    "hidden": 4096,
+    "widest": 16384,
+    "vocabulary": 128256,
+}
+LORA, FULL = Footprint(trainable=42_000_000, **LLAMA_8B), Footprint(trainable=8_072_000_000, **LLAMA_8B)
+
+
+def plan_for(free_gib, **settings):
+    return MemoryPlan.fit(MemorySettings(**settings), "cuda", LORA, free_gib * GIB, 4.7e6, 32 * 8192 + 3 * 8192)
+
+
+def test_checkpointing_only_as_far_as_needed():
+    roomy, tight = plan_for(62), plan_for(7)
+    assert roomy.budget > 8192
+    assert roomy.checkpointed_layers(roomy.budget) == 0
+    counts = [tight.checkpointed_layers(tokens) for tokens in (500, 2000, 4096)]
+    assert 0 == counts[0] < counts[1] < counts[2] < 32
+    for tokens, count in zip((500, 2000, 4096), counts, strict=True):
+        assert tokens * 4.7e6 * (1 - count / 32) < 7 * GIB
+
+
+def test_settings_override_the_fit():
+    assert plan_for(62, max_tokens_per_pack=100).budget == 100
+    assert plan_for(62, gradient_checkpointing=True).checkpointed_layers(10) == 32
+    never = plan_for(7, gradient_checkpointing=False)
+    assert never.checkpointed_layers(10_000) == 0
+    assert never.budget * 4.7e6 < 7 * GIB
+
+
+@pytest.mark.parametrize(
+    ("size", "ranks", "free_gib", "zero", "gathers"),
+    [
+        (LORA, 1, 23, {}, True),
+        (LORA, 4, 39, {}, True),
+        (LORA, 4, 23, {}, False),
+        (FULL, 8, 79, {}, False),
+        (LORA, 8, 79, {"stage3_max_live_parameters": 1e9}, False),
+        (LORA, 1, 79, {"offload_param": {"device": "cpu"}}, False),
+    ],
+)
+def test_weights_are_gathered_where_they_fit(size, ranks, free_gib, zero, gathers):
+    world = SimpleNamespace(size=ranks, free_memory=lambda: free_gib * GIB)
+    file = DeepSpeedFile.read({"zero_optimization": {"stage": 3} | zero})
+    assert should_gather(MemorySettings(), file, size, torch.bfloat16, world) == gathers
+
+
+def _bytes_kept(placement):
+    engine = PreferenceEngine(
+        tiny.with_lora(tiny.model(num_hidden_layers=4)), weight_placement=placement, dtype="float32"
+    )
+    plan = engine.fit_memory(tiny.random_pairs(8, longest=200))
+    return plan.kept, plan.saving
+
+
+def test_activations_are_measured_without_the_weights():
+    (kept, saving), (kept_when_sharded, _) = (on_ranks(1, _bytes_kept, name)[0] for name in ("gathered", "sharded"))
+    # A layer keeps at least its MLP's three wide activations, and under twenty of hidden size besides.
+    assert 4 * 3 * 48 < saving < kept / 4 < 4 * (4 * 48 + 20 * 32)
+    assert kept_when_sharded == pytest.approx(kept, rel=0.1)
+
+
+def _train_under_a_cap(gib):
+    torch.cuda.set_per_process_memory_fraction(gib * GIB / torch.cuda.mem_get_info()[1])
+    shape = {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 16,
+        "initializer_range": 0.02,
+    }
+    engine = PreferenceEngine(tiny.with_lora(tiny.model(**shape), init_lora_weights=True))
+    pairs = Pairs.from_ids([*tiny.random_ids(40, longest=400), ([5] * 20, [6] * 2028, [7] * 2028)])
+    reference = engine.score(pairs)
+    plan = engine.fit_memory(pairs)
+    return plan.checkpointed_layers(4076), [engine.train_step(pairs, reference) for _ in range(3)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("gib", "checkpoints"), [(6, True), (20, False)])
+def test_training_fits_itself_to_a_capped_gpu(gib, checkpoints):
+    ((layers, steps),) = on_ranks(1, _train_under_a_cap, gib)
+    assert (layers > 0) == checkpoints
+    assert abs(steps[0]["logratios/chosen"]) < 0.01
+    assert steps[-1]["grad_norm"] > 0

@@ -1,0 +1,132 @@
+"""The commands as users type them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fdpo_ds import cli
+from fdpo_ds.engine.settings import TrainSettings
+from tests import tiny
+from tests.ranks import flags, free_port
+
+BIN = Path(sys.executable).parent
+ZERO3 = tiny.ROOT / "ds_configs/zero3.json"
+SCRIPT = tiny.ROOT / "launch/train.py"
+
+
+def shell(*command):
+    # No compiler is to be found, so a launch that needed one would fail.
+    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "CC": "/nonexistent", "CXX": "/nonexistent"}
+    done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    def parse(*argv):
+        seen = []
+        monkeypatch.setitem(cli.COMMANDS, "train", (TrainSettings, seen.append))
+        cli.main(["train", *map(str, argv)])
+        return seen[0]
+
+    return parse
+
+
+def test_defaults(parsed):
+    expected = {"divergence": "squaredpo", "beta": 0.01, "learning_rate": 5e-7, "lr_scheduler_type": "linear"}
+    expected |= {"warmup_steps": 0, "weight_decay": 0, "max_grad_norm": 1, "global_batch_size": 64, "max_length": 2048}
+    expected |= {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0, "lora_target_modules": ["all-linear"]}
+    assert parsed().model_dump(include=set(expected)) == expected
+
+
+def test_flags_win_over_the_recipe(parsed):
+    Path("r.yaml").write_text("learning_rate: 1e-5\nbeta: 0.2\nlora_target_modules: [o_proj]\n")
+    settings = parsed(
+        "--beta=0.3",
+        "--config",
+        "r.yaml",
+        "--local_rank=0",
+        "--lora_target_modules",
+        "q_proj,k_proj",
+        "v_proj",
+        "--group_by_prompt",
+    )
+    assert (settings.learning_rate, settings.beta, settings.group_by_prompt) == (1e-5, 0.3, True)
+    assert settings.lora_target_modules == ["q_proj", "k_proj", "v_proj"]
+
+
+@pytest.mark.parametrize("recipe", sorted(tiny.ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
+def test_shipped_recipes_load(recipe, parsed):
+    assert parsed("--config", recipe).num_train_epochs == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "recipe", "message"),
+    [
+        ("--learning_rat 1", None, "no setting --learning_rat. Did you mean --learning_rate?"),
+        ("--divergence squardpo", None, "Did you mean squaredpo?"),
+        ("--beta -1", None, "--beta '-1': Input should be greater than 0"),
+        ("--beta nan", None, "finite"),
+        ("--dtype float16", None, "'bfloat16' or 'float32'"),
+        ("--model_name_or_path m", None, "--dataset_name is required"),
+        ("--deepspeed missing.json", None, "Cannot read the DeepSpeed file missing.json"),
+        ("--config r.yaml", "betta: 1", "r.yaml: There is no setting betta. Did you mean beta?"),
+        ("--config r.yaml", "beta: 1\nbeta: 2", "r.yaml sets beta twice"),
+        ("--config r.yaml", "beta: [1", "Cannot read the recipe r.yaml"),
+    ],
+)
+def test_mistakes_are_named(arguments, recipe, message, capsys):
+    Path("r.yaml").write_text(recipe or "")
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["train", *arguments.split()])
+    assert message in capsys.readouterr().err
+
+
+def test_settings_are_checked_without_importing_torch():
+    code = "from fdpo_ds.cli import *\ntry: main(['train', '--bta', '1'])\nexcept SystemExit: print(list(sys.modules))"
+    modules = shell(sys.executable, "-c", code)
+    assert "'pydantic'" in modules
+    assert not re.search(r"'(torch|numpy|transformers|mlflow)'", modules)
+
+
+def test_the_demo_command():
+    output = shell(
+        "deepspeed",
+        "--master_port",
+        free_port(),
+        SCRIPT,
+        "--deepspeed",
+        ZERO3,
+        "--max_steps",
+        2,
+        "--dataset_train_split",
+        "train[:8]",
+    )
+    assert "this is the demo" in output
+    assert re.search(r"left, [\d.]+ pairs/s", output)
+    (folder,) = Path("runs").iterdir()
+    first, second = tiny.read_jsonl(folder / "metrics.jsonl")
+    assert second["loss"] < first["loss"] == pytest.approx(0.693147, abs=1e-4)
+    assert json.loads((folder / "final/adapter_config.json").read_text())["base_model_name_or_path"] == tiny.SMOLLM
+    assert Path("mlflow.db").exists()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks"),
+    [
+        ("fdpo train", 1),
+        (f"torchrun --nproc_per_node 2 --master_port {{port}} {SCRIPT}", 2),
+        (f"deepspeed --num_gpus 2 --master_port {{port}} {SCRIPT} --deepspeed {ZERO3}", 2),
+    ],
+)
+def test_launchers(launcher, ranks, model_dir, data_file):
+    settings = flags(model_name_or_path=model_dir, dataset_name=data_file, output_dir="out", report_to="none")
+    shell(*launcher.format(port=free_port()).split(), *settings)
+    assert json.loads(Path("out/run.json").read_text())["facts"]["world_size"] == ranks
+    assert Path("out/final/adapter_model.safetensors").exists()
