@@ -12,7 +12,7 @@ $(VENV)/.installed: requirements.txt setup.py
 	touch $@
 
 demo: setup
-	$(RUN) deepspeed --num_gpus 1 launch/train.py --deepspeed ds_configs/zero3.json
+	$(RUN) deepspeed launch/train.py --deepspeed ds_configs/zero3.json
 
 test: setup
 	$(RUN) pytest --numprocesses 2

@@ -55,6 +55,7 @@ def run(command: list[Any], folder: Path) -> subprocess.CompletedProcess[str]:
         "FDPO_CACHE": str(folder / "cache"),
         "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db",
     }
+    environment["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     return subprocess.run(list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True)
 
@@ -62,7 +63,13 @@ def run(command: list[Any], folder: Path) -> subprocess.CompletedProcess[str]:
 def run_product(arguments: argparse.Namespace, extra: list[str], model: Path, folder: Path) -> dict[str, float]:
     held = int(torch.cuda.mem_get_info()[0] - arguments.memory_gb * 2**30) if arguments.memory_gb else 0
     ballast = torch.empty(held, dtype=torch.uint8, device="cuda" if ON_GPU else "cpu")
-    command = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus", 1, ROOT / "launch/train.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "deepspeed.launcher.runner",
+        *([] if ON_GPU else ["--num_gpus", 1]),
+        ROOT / "launch/train.py",
+    ]
     command += ["--deepspeed", ROOT / "ds_configs/zero3.json", "--model_name_or_path", model]
     command += ["--dataset_name", "pairs.jsonl", "--output_dir", "ours", "--lora_r", arguments.lora_r]
     done = run([*command, "--global_batch_size", arguments.pairs_per_step, *extra], folder)

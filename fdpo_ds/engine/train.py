@@ -1,5 +1,6 @@
 """`fdpo train`: data, reference pass, steps, export."""
 
+import gc
 import logging
 import time
 from collections import deque
@@ -44,6 +45,8 @@ def train(settings: TrainSettings) -> None:
         log.info(_SUMMARY.format(**engine.facts()))
         records.start_training(job.total_steps, engine.facts())
 
+        # A full collection would walk a million long-lived objects, in mid-step, with the GPU waiting.
+        gc.freeze()
         torch.manual_seed(settings.seed + world.rank)
         for step, metrics in _steps(engine, job, references):
             records.log_step(step, metrics)
