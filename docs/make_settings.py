@@ -17,7 +17,9 @@ def page() -> str:
     groups: dict[str, tuple[dict, list[str]]] = {}
     for command, (settings, _) in COMMANDS.items():
         for title, fields in setting_groups(settings):
-            groups.setdefault(title, (fields, []))[1].append(f"`fdpo {command}`")
+            groups.setdefault(f"fdpo {command}" if title == "Options" else title, (fields, []))[1].append(
+                f"`fdpo {command}`"
+            )
     lines = [INTRODUCTION]
     for title, (fields, commands) in groups.items():
         lines += [f"## {title}\n", f"For {', '.join(commands)}.\n", "| Setting | Default | Meaning |", "|---|---|---|"]
@@ -25,7 +27,7 @@ def page() -> str:
             choices = (
                 f" One of {', '.join(get_args(field.annotation))}." if get_origin(field.annotation) is Literal else ""
             )
-            lines.append(f"| `{name}` | {shown_default(field)} | {field.description}{choices} |")
+            lines.append(f"| `{field.alias or name}` | {shown_default(field)} | {field.description}{choices} |")
         lines.append("")
     return "\n".join(lines)
 

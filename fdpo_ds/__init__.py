@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fdpo_ds.analysis import analyze_generator
     from fdpo_ds.data.pairs import Pairs
     from fdpo_ds.data.prepare import tokenize_pairs
     from fdpo_ds.engine.engine import PreferenceEngine
@@ -12,9 +13,20 @@ if TYPE_CHECKING:
     from fdpo_ds.errors import UserError
     from fdpo_ds.objective.divergences import Divergence
     from fdpo_ds.objective.loss import fdpo_loss
+    from fdpo_ds.objective.simplex import SimplexProblem
 
 __version__ = "0.1.0"
-__all__ = ["Divergence", "Pairs", "PreferenceEngine", "UserError", "fdpo_loss", "sharded_loading", "tokenize_pairs"]
+__all__ = [
+    "Divergence",
+    "Pairs",
+    "PreferenceEngine",
+    "SimplexProblem",
+    "UserError",
+    "analyze_generator",
+    "fdpo_loss",
+    "sharded_loading",
+    "tokenize_pairs",
+]
 
 # These libraries report usage unless told otherwise before they are imported.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -25,7 +37,9 @@ _HOMES = {
     "Divergence": "objective.divergences",
     "Pairs": "data.pairs",
     "PreferenceEngine": "engine.engine",
+    "SimplexProblem": "objective.simplex",
     "UserError": "errors",
+    "analyze_generator": "analysis",
     "fdpo_loss": "objective.loss",
     "sharded_loading": "engine.sharded",
     "tokenize_pairs": "data.prepare",

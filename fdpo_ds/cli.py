@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 from fdpo_ds import __version__
@@ -12,8 +13,10 @@ from fdpo_ds.demo import MODEL, as_demo
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import ScoreSettings, TrainSettings
 from fdpo_ds.errors import UserError
-from fdpo_ds.flags import Parser, add_flags, read_settings
-from fdpo_ds.schema import Settings
+from fdpo_ds.flags import Parser, add_flags, read_settings, shield_values
+from fdpo_ds.objective.settings import DivergenceSettings, SimplexSettings
+from fdpo_ds.schema import POSITIONAL, Settings
+from fdpo_ds.tracking.settings import ReportSettings
 
 log = logging.getLogger("fdpo_ds")
 
@@ -41,9 +44,16 @@ def _score(settings: ScoreSettings) -> None:
     score(settings)
 
 
+def _lazily(module: str, function: str) -> Callable[[Any], None]:
+    return lambda settings: getattr(import_module(f"fdpo_ds.{module}"), function)(settings)
+
+
 COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
     "train": (TrainSettings, _train),
     "score": (ScoreSettings, _score),
+    "report": (ReportSettings, _lazily("tracking.report", "report")),
+    "divergence": (DivergenceSettings, _lazily("analysis", "divergence")),
+    "simplex": (SimplexSettings, _lazily("analysis", "simplex")),
 }
 
 
@@ -59,7 +69,6 @@ def _prepare_libraries() -> None:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if os.environ.get("RANK", "0") != "0":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
     # About DeepSpeed's calls into torch, which users can do nothing about.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
@@ -70,12 +79,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (settings, _) in COMMANDS.items():
         about = settings.__doc__
-        usage = "%(prog)s [--config YAML] [--SETTING VALUE ...]"
+        positional = "".join(
+            f"{key.upper()} " for key, field in settings.model_fields.items() if POSITIONAL in field.metadata
+        )
+        usage = f"%(prog)s {positional}[--config YAML] [--SETTING VALUE ...]"
         add_flags(commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False), settings)
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
-        arguments, unknown = parser.parse_known_args(argv)
+        arguments, unknown = parser.parse_known_args(shield_values(sys.argv[1:] if argv is None else argv))
         settings, run = COMMANDS[arguments.command]
         run(read_settings(settings, arguments, unknown))
     except (UserError, FloatingPointError) as error:

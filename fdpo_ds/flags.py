@@ -1,7 +1,7 @@
 """Flags, YAML and --help, all made from a settings class."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
@@ -9,7 +9,7 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from fdpo_ds.errors import UserError, suggestion
-from fdpo_ds.schema import Settings
+from fdpo_ds.schema import POSITIONAL, Settings
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -24,14 +24,29 @@ def setting_groups(settings: type[Settings]) -> Iterator[tuple[str, dict[str, Fi
     for group in reversed(settings.__mro__):
         names = [name for name in vars(group).get("__annotations__", {}) if name in settings.model_fields]
         if names and issubclass(group, Settings):
-            yield group.__doc__ or "", {name: settings.model_fields[name] for name in names}
+            # A command's own docstring is its description.
+            yield (
+                "Options" if group is settings else group.__doc__ or "",
+                {name: settings.model_fields[name] for name in names},
+            )
 
 
 def shown_default(field: FieldInfo) -> str:
     """Empty where the description itself explains the default."""
     if field.is_required() or field.default_factory or field.default is None:
         return ""
-    return " ".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
+    return " ".join(map(str, field.default)) if isinstance(field.default, list) else str(field.default).lower()
+
+
+def spelling(name: str, field: FieldInfo) -> str:
+    return name if POSITIONAL in field.metadata else f"--{field.alias or name}"
+
+
+def shield_values(argv: Sequence[str]) -> list[str]:
+    """argparse takes -log(t) for a flag unless it holds a space, which is stripped again."""
+    return [
+        f" {word}" if word.startswith("-") and not word.startswith("--") and word != "-h" else word for word in argv
+    ]
 
 
 def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
@@ -43,7 +58,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
     for title, fields in setting_groups(settings):
         group = parser.add_argument_group(title)
         for name, field in fields.items():
-            options: dict[str, Any] = {"metavar": "X", "default": argparse.SUPPRESS}
+            options: dict[str, Any] = {"metavar": "X", "default": argparse.SUPPRESS, "type": str.strip}
             if get_origin(field.annotation) is list:
                 options["nargs"] = "+"
             elif get_origin(field.annotation) is Literal:
@@ -51,15 +66,24 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
             elif bool in (field.annotation, *get_args(field.annotation)):
                 options |= {"nargs": "?", "const": True, "metavar": "true|false"}
             default = f" Default: {shown}." if (shown := shown_default(field)) else ""
-            group.add_argument(f"--{name}", help=f"{field.description}{default}".replace("%", "%%"), **options)
+            if POSITIONAL in field.metadata:
+                options["metavar"] = name.upper()
+            elif field.alias:
+                # A switch that takes no value cannot swallow the argument after it.
+                options = {"action": "store_true", "default": argparse.SUPPRESS}
+            group.add_argument(
+                spelling(name, field), help=f"{field.description}{default}".replace("%", "%%"), **options
+            )
 
 
 def read_settings(settings: type[AnySettings], arguments: argparse.Namespace, unknown: list[str]) -> AnySettings:
     if unknown:
-        word = unknown[0].partition("=")[0]
-        flags = [f"--{name}" for name in settings.model_fields]
+        word = unknown[0].strip().partition("=")[0]
+        flags = [spelling(name, field) for name, field in settings.model_fields.items()]
         raise UserError(f"There is no setting {word}.{suggestion(word, flags) or ' See --help.'}")
-    flagged = {name: value for name, value in vars(arguments).items() if name in settings.model_fields}
+    flagged = {
+        name: value for name, value in vars(arguments).items() if name not in ("command", "config", "local_rank")
+    }
     if arguments.config is None:
         return settings.parse(flagged)
     return settings.parse(_read_recipe(Path(arguments.config)) | flagged, f"With {arguments.config}: ")

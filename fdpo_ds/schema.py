@@ -8,6 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fdpo_ds.errors import UserError, suggestion
 
+POSITIONAL = "positional"
+"""In a field's `Annotated`, makes it an argument without a flag."""
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(

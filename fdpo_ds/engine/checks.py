@@ -52,7 +52,7 @@ def check_packed_path(placement: Placement, pairs: Pairs) -> None:
     sample = pairs[:3]
     sample = Pairs(sample.tokens, sample.starts, np.minimum(sample.lengths, _SAMPLE_LENGTHS), sample.rows)
     pack = build_pack(sample, placement.setup.world.device)
-    gap = (placement.forward(pack) - placement.forward(pack, own_forward=True)).abs().mean().item()
+    gap = (placement.forward(pack).logps - placement.forward(pack, own_forward=True).logps).abs().mean().item()
     if not gap <= _TOLERANCE_NATS[placement.scorer.dtype]:
         raise UserError(
             f"The packed path is {gap:.3g} nats a token away from this model's own forward pass, so it is not used. "

@@ -30,7 +30,7 @@ from fdpo_ds.model.attention import attention_kernel
 from fdpo_ds.model.cpu_bfloat16 import fast_products
 from fdpo_ds.model.families import obstacle_to_packing
 from fdpo_ds.model.footprint import Footprint
-from fdpo_ds.model.scorer import Scorer, pair_logps
+from fdpo_ds.model.scorer import Scorer, pair_ches, pair_logps
 from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 
@@ -78,46 +78,49 @@ class PreferenceEngine:
         self.memory_plan: memory.MemoryPlan | None = None
         self._is_checked = False
 
-    @torch.no_grad()
     def score(self, pairs: Pairs, progress: str | None = None) -> Tensor:
         """[pairs, 2] float32 log-probs on the CPU: chosen, then rejected. `progress` labels a progress bar."""
+        return self.score_with_ches(pairs, progress)[0]
+
+    @torch.no_grad()
+    def score_with_ches(self, pairs: Pairs, progress: str | None = None) -> tuple[Tensor, Tensor]:
+        """The log-probs, and [pairs, 2] of CHES and length-normalised CHES, which cost next to nothing more."""
         self._begin(pairs, dropout=False)
-        world, scorer = self.world, self.placement.scorer
-        budget = memory.scoring_budget(
-            self.settings, world.device.type, self._size, world.free_memory(), scorer.is_packed
-        )
-        logps = torch.zeros(len(pairs), 2, device=world.device)
-        is_shown = progress is not None and world.rank == 0
-        with (
-            self._products(),
-            tqdm(desc=progress, total=len(pairs), unit=" pairs", disable=not is_shown, leave=False) as bar,
-        ):
+        world, is_packed = self.world, self.placement.scorer.is_packed
+        budget = memory.scoring_budget(self.settings, world.device.type, self._size, world.free_memory(), is_packed)
+        results = torch.zeros(2, len(pairs), 2, device=world.device)
+        counts = to_device(token_counts(pairs), world.device)
+        bar = tqdm(desc=progress, total=len(pairs), unit=" pairs", disable=not progress or world.rank > 0, leave=False)
+        with self._products(), bar:
             for positions in scoring_rounds(pairs, world.size, budget):
-                for own, pack in self._packs(pairs[positions], budget):
-                    logps[to_device(positions[own], world.device)] = pair_logps(self.placement.forward(pack), pack)[
-                        : len(own)
-                    ]
+                for in_round, pack in self._packs(pairs[positions], budget):
+                    scored = self.placement.forward(pack)
+                    if len(in_round):
+                        own = to_device(positions[in_round], world.device)
+                        results[0, own] = pair_logps(scored.logps, pack)
+                        results[1, own] = pair_ches(scored.states, pack, counts[own])
                 bar.update(len(positions))
-        return world.sum(logps).cpu()
+        logps, ches = world.sum(results).cpu()
+        return logps, ches
 
     def evaluate(self, pairs: Pairs, ref_logps: Tensor, progress: str | None = None) -> dict[str, float]:
         """The metrics of a training step, without dropout and without training."""
         ref_logps = _checked_reference(pairs, ref_logps)
-        return pair_metrics(self.objective, self.score(pairs, progress), ref_logps, _token_counts(pairs))
+        return pair_metrics(self.objective, self.score(pairs, progress), ref_logps, token_counts(pairs))
 
     def train_step(self, pairs: Pairs, ref_logps: Tensor) -> dict[str, float]:
         """One optimizer step on the mean loss of `pairs`. Returns its metrics, from before the update."""
         ref_logps = _checked_reference(pairs, ref_logps)
         plan = self.memory_plan or self.fit_memory(pairs)
         self._begin(pairs, dropout=True)
-        device, token_counts = self.world.device, _token_counts(pairs)
+        device = self.world.device
         logps = torch.zeros(len(pairs), 2, device=device)
-        references, counts = to_device(ref_logps, device), to_device(token_counts, device)
+        references, counts = to_device(ref_logps, device), to_device(token_counts(pairs), device)
         with self._products():
             for positions, pack in self._packs(pairs, plan.budget):
                 own = to_device(positions, device)
-                token_logps = self.placement.forward(pack, checkpointed_layers=plan.checkpointed_layers(pack.size))
-                own_logps = pair_logps(token_logps, pack)[: len(own)]
+                scored = self.placement.forward(pack, checkpointed_layers=plan.checkpointed_layers(pack.size))
+                own_logps = pair_logps(scored.logps, pack)[: len(own)]
                 losses = self.objective.losses(own_logps, references[own], counts[own])
                 # DeepSpeed averages over ranks, and the step is the mean over pairs.
                 self.placement.backward(losses.sum() * (self.world.size / len(pairs)))
@@ -126,7 +129,7 @@ class PreferenceEngine:
         grad_norm = self.placement.step()
         if not math.isfinite(grad_norm):
             raise FloatingPointError("The gradient is not finite, and was not applied. Try a lower learning rate.")
-        metrics = pair_metrics(self.objective, self.world.sum(logps).cpu(), ref_logps, token_counts)
+        metrics = pair_metrics(self.objective, self.world.sum(logps).cpu(), ref_logps, token_counts(pairs))
         return metrics | {"grad_norm": grad_norm, "learning_rate": learning_rate}
 
     def fit_memory(self, pairs: Pairs) -> memory.MemoryPlan:
@@ -203,7 +206,7 @@ class PreferenceEngine:
         devices = [self.world.device] if self.world.device.type == "cuda" else []
         with self._products(), torch.random.fork_rng(devices):
             logps, kept = memory.saved_bytes(
-                lambda: self.placement.forward(pack, checkpointed_layers=checkpointed_layers)
+                lambda: self.placement.forward(pack, checkpointed_layers=checkpointed_layers).logps
             )
             self.placement.backward(0 * logps.sum())
         return kept / pack.size
@@ -233,7 +236,7 @@ def _with_usable_schedule(settings: EngineSettings, file: DeepSpeedFile, total_s
     return settings
 
 
-def _token_counts(pairs: Pairs) -> Tensor:
+def token_counts(pairs: Pairs) -> Tensor:
     return torch.tensor(pairs.lengths[:, 1:])
 
 

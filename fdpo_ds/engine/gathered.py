@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fdpo_ds.data.pack import Pack
 from fdpo_ds.engine.placement import Placement, Setup
-from fdpo_ds.model.scorer import Scorer
+from fdpo_ds.model.scorer import Scored, Scorer
 
 
 class _Masters(nn.Module):
@@ -53,7 +53,7 @@ class Gathered(Placement):
             self._start_deepspeed(masters, flats, stage=max(setup.file.stage, 1), is_bf16=False)
             self.refresh()
 
-    def forward(self, pack: Pack, **options: Any) -> Tensor:
+    def forward(self, pack: Pack, **options: Any) -> Scored:
         return self.scorer(pack, **options)
 
     def backward(self, loss: Tensor) -> None:

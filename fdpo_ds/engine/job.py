@@ -2,8 +2,10 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.prepare import Account, load_pairs
@@ -14,6 +16,7 @@ from fdpo_ds.errors import UserError
 from fdpo_ds.model.families import obstacle_to_packing
 from fdpo_ds.model.files import ModelFiles, find_model
 from fdpo_ds.model.loading import outline_model
+from fdpo_ds.objective.divergences import get_divergence
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +50,21 @@ class Job:
             else math.ceil(settings.num_train_epochs * self.steps_per_epoch)
         )
 
+    def keeping(self, positions: np.ndarray, reason: str) -> "Job":
+        """With only these training pairs, and the others accounted for."""
+        pairs, account = self.splits["train"], self.accounts["train"]
+        dropped = [(row, reason) for row in np.delete(pairs.rows, positions).tolist()]
+        account = replace(account, kept=len(positions), skipped=account.skipped + dropped)
+        return replace(
+            self, splits=self.splits | {"train": pairs[positions]}, accounts=self.accounts | {"train": account}
+        )
+
 
 def prepare_job(settings: TrainSettings, ranks: int) -> Job:
     file = DeepSpeedFile.read(settings.deepspeed)
     settings = file.reconcile(settings, ranks)
     check_deepspeed_file(file)
+    get_divergence(settings.divergence)
     policy = find_model(settings.model_name_or_path or "")
     tokenizer, outline = policy.load_tokenizer(), outline_model(policy, settings)
     reference = find_model(settings.ref_model_name_or_path) if settings.ref_model_name_or_path else policy
@@ -76,5 +89,6 @@ def prepare_job(settings: TrainSettings, ranks: int) -> Job:
     path = {"scoring_path": "plain"} if obstacle_to_packing(outline) else {}
     reference_settings = EngineSettings.parse(settings.given_for(EngineSettings) | path)
     job = Job(settings, file, policy, tokenizer, reference, reference_settings, splits, accounts)
-    file.check_total_steps(job.total_steps)
+    if not settings.drop_highest_ches:
+        file.check_total_steps(job.total_steps)
     return job

@@ -15,7 +15,7 @@ from fdpo_ds.engine.ds_config import DeepSpeedFile, warmup_steps
 from fdpo_ds.engine.settings import EngineSettings, MemorySettings
 from fdpo_ds.engine.world import World
 from fdpo_ds.model.footprint import Footprint
-from fdpo_ds.model.scorer import Scorer
+from fdpo_ds.model.scorer import Scored, Scorer
 
 _OPTIMIZER_BYTES = 16
 """Per trainable weight, over all ranks: the float32 master, its gradient and Adam's two moments."""
@@ -68,7 +68,7 @@ class Placement(ABC):
         return int(setup.footprint.trainable * (moments + gradients))
 
     @abstractmethod
-    def forward(self, pack: Pack, **options: Any) -> Tensor: ...
+    def forward(self, pack: Pack, **options: Any) -> Scored: ...
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None: ...

@@ -2,11 +2,13 @@
 
 import logging
 import time
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from fdpo_ds.data.pairs import Pairs
@@ -27,10 +29,28 @@ log = logging.getLogger(__name__)
 CACHE_VERSION = 1
 
 
-def reference_logps(
+@dataclass(frozen=True, eq=False)
+class ScoredPairs:
+    """Pairs with what the reference makes of them. Both tensors are [pairs, 2]."""
+
+    pairs: Pairs
+    logps: Tensor
+    ches: Tensor
+
+    def __getitem__(self, positions: np.ndarray) -> "ScoredPairs":
+        return ScoredPairs(self.pairs[positions], self.logps[positions], self.ches[positions])
+
+    def columns(self, logp_prefix: str = "") -> dict[str, np.ndarray]:
+        names = [f"{logp_prefix}chosen_logp", f"{logp_prefix}rejected_logp"]
+        names += ["prompt_tokens", "chosen_tokens", "rejected_tokens", "ches", "ches_normalized"]
+        values = [*self.logps.T.numpy(), *self.pairs.lengths.T, *self.ches.T.numpy()]
+        return {"row": self.pairs.rows} | dict(zip(names, values, strict=True))
+
+
+def reference_pass(
     files: ModelFiles, splits: dict[str, Pairs], file: DeepSpeedFile, settings: EngineSettings, cache_dir: Path
-) -> dict[str, Tensor]:
-    """[pairs, 2] for each split. The model loads only if a split is not cached, and is gone afterwards."""
+) -> dict[str, ScoredPairs]:
+    """The model loads only if a split is not cached, and is gone afterwards."""
     world = World.join()
     outline = outline_model(files)
     for pairs in splits.values():
@@ -38,18 +58,18 @@ def reference_logps(
     is_packed = settings.scoring_path == "auto" and not obstacle_to_packing(outline)
 
     def cache_files() -> list[Path]:
-        model = files.fingerprint(), numerics(world.device, world.dtype(settings.dtype), is_packed)
+        model = files.fingerprint, numerics(world.device, world.dtype(settings.dtype), is_packed)
         folder = cache_dir / "reference" / f"v{CACHE_VERSION}"
         return [folder / f"{hash_values(model, pairs.fingerprint())}.safetensors" for pairs in splits.values()]
 
     results, engine = {}, None
     for (role, pairs), cache_file in zip(splits.items(), world.on_first_rank(cache_files), strict=True):
-        logps = world.on_first_rank(partial(_read, cache_file))
-        if logps is None:
+        scores = world.on_first_rank(partial(_read, cache_file))
+        if scores is None:
             engine = engine or start_engine(files, file, settings)
             engine.check(pairs)
             started = time.perf_counter()
-            logps = engine.score(pairs, "Reference pass")
+            logps, ches = engine.score_with_ches(pairs, "Reference pass")
             log.info(
                 "Reference: scored %s pairs at %.2f pairs/s.",
                 f"{len(pairs):,}",
@@ -58,10 +78,11 @@ def reference_logps(
             if not logps.isfinite().all():
                 row = pairs.rows[int(logps.isfinite().all(1).int().argmin())]
                 raise UserError(f"{files.base_name} gives row {row} a log-prob that is not finite. Check its weights.")
-            world.on_first_rank(partial(_write, cache_file, logps))
+            scores = {"logps": logps.clone(), "ches": ches.clone()}
+            world.on_first_rank(partial(_write, cache_file, scores))
         else:
             log.info("Reference: %s pairs from the cache.", f"{len(pairs):,}")
-        results[role] = logps
+        results[role] = ScoredPairs(pairs, **scores)
     if engine is not None:
         engine.close()
         del engine
@@ -69,13 +90,13 @@ def reference_logps(
     return results
 
 
-def _read(cache_file: Path) -> Tensor | None:
+def _read(cache_file: Path) -> dict[str, Tensor] | None:
     try:
-        return load_file(cache_file)["logps"].clone()
+        return load(cache_file.read_bytes())
     except (OSError, SafetensorError):
         return None
 
 
-def _write(cache_file: Path, logps: Tensor) -> None:
+def _write(cache_file: Path, scores: dict[str, Tensor]) -> None:
     with atomically(cache_file) as draft:
-        save_file({"logps": logps}, draft)
+        draft.write_bytes(save(scores))

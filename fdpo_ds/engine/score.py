@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from fdpo_ds.data.prepare import load_pairs
 from fdpo_ds.engine.ds_config import DeepSpeedFile
-from fdpo_ds.engine.reference import reference_logps
+from fdpo_ds.engine.reference import reference_pass
 from fdpo_ds.engine.settings import EngineSettings, ScoreSettings
 from fdpo_ds.engine.world import World
 from fdpo_ds.model.files import find_model
@@ -25,16 +25,8 @@ def score(settings: ScoreSettings) -> None:
     log.info("Data: %s.", account.describe())
     engine_settings = EngineSettings.parse(settings.given_for(EngineSettings))
     file = file.for_scoring(offload=False)
-    logps = reference_logps(files, {"all": pairs}, file, engine_settings, settings.cache_dir)["all"]
+    scored = reference_pass(files, {"all": pairs}, file, engine_settings, settings.cache_dir)["all"]
     if world.rank == 0:
-        columns = {
-            "row": pairs.rows,
-            "chosen_logp": logps[:, 0].numpy(),
-            "rejected_logp": logps[:, 1].numpy(),
-            "prompt_tokens": pairs.lengths[:, 0],
-            "chosen_tokens": pairs.lengths[:, 1],
-            "rejected_tokens": pairs.lengths[:, 2],
-        }
         with atomically(settings.output) as draft:
-            pq.write_table(pa.table(columns, metadata={"fdpo_ds.format": "scores/1"}), draft)
+            pq.write_table(pa.table(scored.columns(), metadata={"fdpo_ds.format": "scores/1"}), draft)
     log.info("Wrote %s.", settings.output)

@@ -7,7 +7,7 @@ from fdpo_ds.data.settings import DataSettings
 from fdpo_ds.model.settings import LoraSettings, ModelSettings, ScoringSettings
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.schema import Settings
-from fdpo_ds.tracking.settings import TrackingSettings
+from fdpo_ds.tracking.settings import DisplacementSettings, TrackingSettings
 
 
 class OptimizerSettings(Settings):
@@ -79,7 +79,14 @@ class RunSettings(Settings):
 
 
 class TrainSettings(
-    TrackingSettings, LaunchSettings, EngineSettings, LoraSettings, RunSettings, DataSettings, ModelSettings
+    TrackingSettings,
+    DisplacementSettings,
+    LaunchSettings,
+    EngineSettings,
+    LoraSettings,
+    RunSettings,
+    DataSettings,
+    ModelSettings,
 ):
     """Train a model on preference pairs. With no model and no data, run the demo."""
 

@@ -15,7 +15,7 @@ from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.placement import Placement, Setup
 from fdpo_ds.engine.world import World
 from fdpo_ds.model.families import causal_lm
-from fdpo_ds.model.scorer import Scorer
+from fdpo_ds.model.scorer import Scored, Scorer
 
 
 @contextmanager
@@ -52,7 +52,7 @@ class Sharded(Placement):
         # Below stage 2, DeepSpeed has no loss scale for bf16. Stage 2 gives the same numbers in less memory.
         self._start_deepspeed(scorer, groups, stage=max(setup.file.stage, 2), is_bf16=scorer.dtype == torch.bfloat16)
 
-    def forward(self, pack: Pack, **options: Any) -> Tensor:
+    def forward(self, pack: Pack, **options: Any) -> Scored:
         return self.deepspeed(pack, **options)
 
     def backward(self, loss: Tensor) -> None:

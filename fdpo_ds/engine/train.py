@@ -3,20 +3,18 @@
 import gc
 import logging
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import count, islice
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fdpo_ds.data.planning import epoch_batches
-from fdpo_ds.engine.engine import PreferenceEngine
 from fdpo_ds.engine.job import Job, prepare_job
-from fdpo_ds.engine.reference import reference_logps
+from fdpo_ds.engine.reference import ScoredPairs, reference_pass
 from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.engine.startup import start_engine
+from fdpo_ds.engine.tracker import Tracker
 from fdpo_ds.engine.world import World
 from fdpo_ds.tracking.records import RunRecords, new_output_dir
 
@@ -35,43 +33,60 @@ def train(settings: TrainSettings) -> None:
         world.on_first_rank(records.claim)
         job = prepare_job(settings, world.size)
         settings = job.settings
-        world.on_first_rank(lambda: records.start(settings, job.accounts))
+        world.on_first_rank(lambda: records.start(settings))
 
-        references = reference_logps(
+        splits = reference_pass(
             job.reference, job.splits, job.reference_file, job.reference_settings, settings.cache_dir
         )
+        if settings.drop_highest_ches:
+            kept = _lowest_ches(splits["train"], 1 - settings.drop_highest_ches)
+            job, splits["train"] = job.keeping(kept, "high CHES"), splits["train"][kept]
+            log.info("Train data after the CHES filter: %s.", job.accounts["train"].describe())
         engine = start_engine(job.policy, job.file, settings, settings, settings.seed, job.total_steps)
         engine.fit_memory(job.splits["train"])
         log.info(_SUMMARY.format(**engine.facts()))
-        records.start_training(job.total_steps, engine.facts())
+        tracker = Tracker(engine, job, splits, records)
+        if world.rank == 0:
+            _describe(job, records)
+            records.start_training(job.total_steps, engine.facts() | {"generator_argmin": tracker.argmin})
 
         # A full collection would walk a million long-lived objects, in mid-step, with the GPU waiting.
         gc.freeze()
         torch.manual_seed(settings.seed + world.rank)
-        for step, metrics in _steps(engine, job, references):
+        started = time.perf_counter()
+        for step, positions in enumerate(islice(_batches(job), job.total_steps), 1):
+            batch = splits["train"][positions]
+            metrics = engine.train_step(batch.pairs, batch.logps)
+            seconds = time.perf_counter() - started
+            metrics |= {
+                "epoch": step / job.steps_per_epoch,
+                "pairs_per_second": len(positions) / seconds,
+                "tokens_per_second": int(batch.pairs.lengths.sum()) / seconds,
+                "peak_memory_gib": world.peak_memory() / 2**30,
+            }
+            metrics |= tracker.after_step(step)
+            started = time.perf_counter()
             records.log_step(step, metrics)
         engine.save(records.final, job.tokenizer)
         engine.close()
+        records.conclude()
 
 
-def _steps(engine: PreferenceEngine, job: Job, references: dict[str, Tensor]) -> Iterator[tuple[int, dict[str, float]]]:
-    validation = job.splits.get("validation")
-    lap = _stopwatch()
-    for step, positions in enumerate(islice(_batches(job), job.total_steps), 1):
-        batch = job.splits["train"][positions]
-        metrics = engine.train_step(batch, references["train"][positions])
-        seconds = lap()
-        metrics |= {
-            "epoch": step / job.steps_per_epoch,
-            "pairs_per_second": len(batch) / seconds,
-            "tokens_per_second": int(batch.lengths.sum()) / seconds,
-            "peak_memory_gib": engine.world.peak_memory() / 2**30,
-        }
-        if validation and (step == job.total_steps or step % (job.settings.eval_steps or job.steps_per_epoch) == 0):
-            results = engine.evaluate(validation, references["validation"], "Validation")
-            results["pairs_per_second"] = len(validation) / lap()
-            metrics |= {f"eval_{name}": value for name, value in results.items()}
-        yield step, metrics
+def _lowest_ches(split: ScoredPairs, share: float) -> np.ndarray:
+    order = np.argsort(split.ches[:, 1].numpy(), kind="stable")
+    return np.sort(order[: max(1, round(share * len(order)))])
+
+
+def _describe(job: Job, records: RunRecords) -> None:
+    settings = job.settings
+    for role, split in {"train": settings.dataset_train_split, "validation": settings.validation_split}.items():
+        if split:
+            records.add_data(
+                role, settings.dataset_name or "", split, job.splits[role].fingerprint(), job.accounts[role]
+            )
+    records.add_facts(
+        {"reference_fingerprint": job.reference.fingerprint, "reference_is_initial_model": job.reference == job.policy}
+    )
 
 
 def _batches(job: Job) -> Iterator[np.ndarray]:
@@ -80,14 +95,3 @@ def _batches(job: Job) -> Iterator[np.ndarray]:
         yield from epoch_batches(
             job.splits["train"], settings.global_batch_size, settings.seed, epoch, settings.group_by_prompt
         )
-
-
-def _stopwatch() -> Callable[[], float]:
-    """Seconds since the last call, so that a step's throughput counts the logging before it too."""
-    marks = deque([time.perf_counter()], maxlen=2)
-
-    def lap() -> float:
-        marks.append(time.perf_counter())
-        return marks[1] - marks[0]
-
-    return lap

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ class ModelFiles:
     base: Path
     adapter: Path | None
 
+    @cached_property
     def fingerprint(self) -> str:
         """A hash of the weights and of the settings that shape them."""
         files = [

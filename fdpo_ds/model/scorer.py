@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from importlib.metadata import version
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -44,9 +44,24 @@ def pair_logps(token_logps: Tensor, pack: Pack) -> Tensor:
     return sums.index_add(0, pack.response_of_target, token_logps.double()).float()[pack.responses_of_pair]
 
 
-class Scorer(nn.Module):
-    """A pack in, the float32 log-prob of each scored token out."""
+def pair_ches(states: Tensor, pack: Pack, token_counts: Tensor) -> Tensor:
+    """[pairs, 2]: CHES and length-normalised CHES (Razin et al., arXiv 2410.08847), from the scored tokens' states."""
+    sums = states.new_zeros(len(pack.sequences), states.shape[1], dtype=torch.float32)
+    sums = sums.index_add_(0, pack.response_of_target, states.float())[pack.responses_of_pair].double()
+    forms = torch.stack([sums, sums / token_counts[..., None]], 1)
+    chosen, rejected = forms.unbind(2)
+    return (chosen * (rejected - chosen)).sum(-1).float()
 
+
+class Scored(NamedTuple):
+    """One line for each scored token."""
+
+    logps: Tensor
+    states: Tensor
+    """The last layer's hidden state that predicts it. It has no gradient."""
+
+
+class Scorer(nn.Module):
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, is_packed: bool) -> None:
         super().__init__()
         self.model, self.dtype, self.is_packed = model, dtype, is_packed
@@ -75,7 +90,7 @@ class Scorer(nn.Module):
             if dropout.training != is_on:
                 dropout.train(is_on)
 
-    def forward(self, pack: Pack, checkpointed_layers: int = 0, own_forward: bool = False) -> Tensor:
+    def forward(self, pack: Pack, checkpointed_layers: int = 0, own_forward: bool = False) -> Scored:
         """The first `checkpointed_layers` layers keep only their input, and are recomputed in the backward pass."""
         is_packed = self.is_packed and not own_forward
         overrides = self._packed_overrides(pack) if is_packed else []
@@ -93,21 +108,27 @@ class Scorer(nn.Module):
         forward = next((value for owner, _, value in self._overrides if owner is mlp), mlp.forward)
         return [*self._overrides, (mlp, "forward", partial(_on_rows, forward, pack.distinct_predictors))]
 
-    def _packed(self, pack: Pack) -> Tensor:
+    def _packed(self, pack: Pack) -> Scored:
         decoder = causal_lm(self.model).get_decoder()
         output = decoder(
             input_ids=pack.input_ids[None], position_ids=pack.position_ids[None], use_cache=False, pack=pack
         )
-        return self.head(output.last_hidden_state.squeeze(0).index_select(0, pack.predictors), pack.targets)
+        states = output.last_hidden_state.squeeze(0).index_select(0, pack.predictors)
+        return Scored(self.head(states, pack.targets), states.detach())
 
-    def _plain(self, pack: Pack) -> Tensor:
+    def _plain(self, pack: Pack) -> Scored:
         """The model's own forward pass, once a pack. Padding is on the right, where a causal model cannot see it."""
         device = pack.targets.device
         rows = [torch.from_numpy(np.concatenate([prompt, response[:-1]])).long() for prompt, response in pack.sequences]
         columns = np.concatenate([len(prompt) - 1 + np.arange(len(response)) for prompt, response in pack.sequences])
-        logits = self.model(input_ids=to_device(pad_sequence(rows, batch_first=True), device), use_cache=False).logits
-        scored = logits[pack.response_of_target, to_device(columns, device)]
-        return -nn.functional.cross_entropy(scored.float(), pack.targets, reduction="none")
+        input_ids = to_device(pad_sequence(rows, batch_first=True), device)
+        head_inputs: list[Tensor] = []
+        head = causal_lm(self.model).get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0].detach())):
+            logits = self.model(input_ids=input_ids, use_cache=False).logits
+        scored = pack.response_of_target, to_device(columns, device)
+        logps = -nn.functional.cross_entropy(logits[scored].float(), pack.targets, reduction="none")
+        return Scored(logps, head_inputs[0][scored])
 
 
 def _on_rows(forward: Callable[[Tensor], Tensor], rows: Tensor, x: Tensor) -> Tensor:

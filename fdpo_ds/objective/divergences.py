@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING
 
 from fdpo_ds.errors import UserError, suggestion
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 EXPONENT_LIMIT = 50.0
+NOISE_NATS = 0.01
+"""Regrouping pairs into other packs moves a log-ratio by less than this, so a smaller fall is not displacement."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Divergence:
     """f as a formula in the likelihood ratio t."""
     score: Callable[[Tensor], Tensor]
     """s as a function of the log-ratio r = log t."""
+    exponent: Callable[[Tensor], Tensor] | None = None
+    """The exponent in s that is clipped at EXPONENT_LIMIT, if there is one."""
 
 
 def _bounded_expm1(x: Tensor) -> Tensor:
@@ -46,25 +51,50 @@ def _alpha_divergence(alpha: float) -> Divergence:
     if alpha == 1:
         return Divergence("alpha", "t*log(t) - t + 1", lambda r: r)
     generator = f"(t**({alpha}) - 1 - ({alpha})*(t - 1))/(({alpha})*({alpha} - 1))" if alpha else "t - 1 - log(t)"
-    return Divergence("alpha", generator, lambda r: _bounded_expm1((alpha - 1) * r) / (alpha - 1))
+    return Divergence(
+        "alpha", generator, lambda r: _bounded_expm1((alpha - 1) * r) / (alpha - 1), lambda r: (alpha - 1) * r
+    )
 
 
 def built_in(alpha: float = 0.5) -> dict[str, Divergence]:
     divergences = [
-        Divergence("squaredpo", "log(t)**2/2", _squaredpo),
+        Divergence("squaredpo", "log(t)**2/2", _squaredpo, lambda r: -r),
         Divergence("dpo", "t*log(t)", lambda r: r),
-        Divergence("chipo", "(t - 1)**2/2 + t*log(t)", lambda r: _bounded_expm1(r) + r),
-        Divergence("forward_kl", "-log(t)", lambda r: -_bounded_expm1(-r)),
+        Divergence("chipo", "(t - 1)**2/2 + t*log(t)", lambda r: _bounded_expm1(r) + r, lambda r: r),
+        Divergence("forward_kl", "-log(t)", lambda r: -_bounded_expm1(-r), lambda r: -r),
         Divergence("js", "t*log(t) - (t + 1)*log((t + 1)/2)", _js),
         _alpha_divergence(alpha),
     ]
     return {divergence.name: divergence for divergence in divergences}
 
 
+def generator_formula(text: str, alpha: float = 0.5) -> str:
+    """A built-in's formula, or `text` itself if it is not a name."""
+    known = built_in(alpha)
+    if text.lower() in known:
+        return known[text.lower()].generator
+    if text.isidentifier() and text != "t":
+        raise UserError(f"Choose from {', '.join(known)}, or give a formula in t.{suggestion(text, known)}")
+    return text
+
+
+@cache
+def checked_divergence(text: str) -> str:
+    """A built-in's name in lower case, or a formula that can be trained with."""
+    if text.lower() in built_in():
+        return text.lower()
+    formula = generator_formula(text)
+    from fdpo_ds.objective.theory import Generator
+
+    Generator(formula).check_trainable()
+    return formula
+
+
 def get_divergence(divergence: str | Divergence, alpha: float = 0.5) -> Divergence:
     if isinstance(divergence, Divergence):
         return divergence
-    known = built_in(alpha)
-    if divergence.lower() not in known:
-        raise UserError(f"Unknown divergence: choose from {', '.join(known)}.{suggestion(divergence, known)}")
-    return known[divergence.lower()]
+    if known := built_in(alpha).get(checked_divergence(divergence)):
+        return known
+    from fdpo_ds.objective.symbolic import divergence_from_formula
+
+    return divergence_from_formula(divergence)

@@ -18,6 +18,8 @@ import fdpo_ds
 from fdpo_ds.data.prepare import Account
 from fdpo_ds.errors import UserError
 from fdpo_ds.storage import atomically
+from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder
+from fdpo_ds.tracking.runs import RECORD_VERSION, RECORDS, Run
 from fdpo_ds.tracking.settings import TrackingSettings
 
 if TYPE_CHECKING:
@@ -25,11 +27,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-RECORD_VERSION = 1
-"""Covers every file in _RECORDS."""
-_RECORDS = ("run.json", "metrics.jsonl", "skipped.jsonl")
 _PACKAGES = ("torch", "deepspeed", "transformers", "peft", "datasets")
 _BAR_FORMAT = "{l_bar}{bar}| {n_fmt}/{total_fmt} steps, {remaining} left{postfix}"
+_DISPLACEMENT = (
+    "Displacement: {share_below_0:.0%} of the training winners ended below the reference. "
+    "Over all winners, the log-ratio has mean {mean:+.2f}, median {median:+.2f} and minimum {min:+.2f} nats."
+)
+
+
+def _short(name: str) -> str:
+    """The last part of a path or hub name, or two where the last says nothing."""
+    path = Path(name)
+    return (
+        f"{path.parent.name}/{path.name}".lstrip("/") if path.stem in ("final", "train", "test") else path.name or name
+    )
 
 
 def new_output_dir(label: str) -> Path:
@@ -52,6 +63,8 @@ class RunRecords:
         self._open = ExitStack()
         self._mlflow: MlflowRun | None = None
         self._record: dict[str, Any] = {}
+        self._unsent: list[Path] = []
+        self._displacement: dict[str, float] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -62,8 +75,6 @@ class RunRecords:
             self._mlflow.finish(
                 "FINISHED" if error_type is None else "KILLED" if error_type is KeyboardInterrupt else "FAILED"
             )
-        if error_type is None:
-            log.info("Done. The model is in %s, and the metrics in %s.", self.final, self.folder / "metrics.jsonl")
 
     def claim(self) -> None:
         """Takes the folder for this process, unless a run has finished in it or is using it."""
@@ -80,37 +91,49 @@ class RunRecords:
                 f"{self.folder} holds a finished run, which is never overwritten. Choose another --output_dir."
             )
 
-    def start(self, settings: TrackingSettings, accounts: dict[str, Account]) -> None:
+    def start(self, settings: TrackingSettings) -> None:
         values = settings.model_dump(mode="json")
         versions = {"fdpo_ds": fdpo_ds.__version__, "python": platform.python_version()}
         versions |= {package: version(package) for package in _PACKAGES}
         if settings.report_to == "mlflow":
             from fdpo_ds.tracking.mlflow_run import MlflowRun
 
-            self._mlflow = MlflowRun(settings.run_name or self.folder.resolve().name, tags={})
+            model, data = _short(values["model_name_or_path"]), _short(values["dataset_name"])
+            name = "{divergence} β={beta:g} lr={learning_rate:g} seed={seed} {0}".format(model, **values)
+            tags = {"divergence": values["divergence"], "model": model, "data": data}
+            self._mlflow = MlflowRun(settings.run_name or name, tags | {"output_dir": str(self.folder.resolve())})
             stated = {name: value for name, value in values.items() if value not in (None, "auto")}
             self._mlflow.log_params(stated | {f"version.{package}": number for package, number in versions.items()})
         self._set_aside_unfinished()
+        (self.folder / "skipped.jsonl").write_text("")
         self._record = {"format": RECORD_VERSION, "settings": values, "versions": versions, "facts": {}}
         self._record["mlflow_run_id"] = self._mlflow.id if self._mlflow else None
-        counts: dict[str, int] = {}
-        with (self.folder / "skipped.jsonl").open("w") as lines:
-            for role, account in accounts.items():
-                lines.writelines(
-                    json.dumps({"split": role, "row": row, "reason": why}) + "\n" for row, why in account.skipped
-                )
-                counts |= {
-                    f"{role}_pairs": account.kept,
-                    f"{role}_cut": account.cut,
-                    f"{role}_skipped": len(account.skipped),
-                }
-        self._add_facts(counts)
+
+    def add_data(self, role: str, name: str, split: str, fingerprint: str, account: Account) -> None:
+        with (self.folder / "skipped.jsonl").open("a") as lines:
+            lines.writelines(
+                json.dumps({"split": role, "row": row, "reason": why}) + "\n" for row, why in account.skipped
+            )
+        facts = {"pairs": account.kept, "cut": account.cut, "skipped": len(account.skipped), "fingerprint": fingerprint}
+        self.add_facts({f"{role}_{fact}": value for fact, value in facts.items()})
+        if self._mlflow:
+            self._mlflow.log_data(
+                role, f"{_short(name)}: {_short(split)}", fingerprint, {"dataset": name, "split": split}
+            )
 
     def start_training(self, total_steps: int, facts: dict[str, Any]) -> None:
-        if self._is_writer:
-            self._add_facts({"total_steps": total_steps} | facts)
-            self._metrics = self._open.enter_context((self.folder / "metrics.jsonl").open("w", buffering=1))
-            self._bar = self._open.enter_context(tqdm(desc="Training", total=total_steps, bar_format=_BAR_FORMAT))
+        self.add_facts({"total_steps": total_steps} | facts)
+        self._metrics = self._open.enter_context((self.folder / "metrics.jsonl").open("w", buffering=1))
+        self._bar = self._open.enter_context(tqdm(desc="Training", total=total_steps, bar_format=_BAR_FORMAT))
+
+    def write_snapshot(self, role: str, labels: list[str], snapshot: Snapshot) -> None:
+        for label in labels:
+            self._unsent.append(snapshot_folder(self.folder, role) / f"{label}.parquet")
+            snapshot.write(self._unsent[-1])
+
+    def write_most_displaced(self, pairs: list[dict[str, Any]]) -> None:
+        with atomically(self.folder / "most_displaced.jsonl") as draft:
+            draft.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
 
     def log_step(self, step: int, metrics: dict[str, float]) -> None:
         if not self._is_writer:
@@ -127,8 +150,30 @@ class RunRecords:
                 f"Step {step}: validation loss {metrics['eval_loss']:.4f}, accuracy "
                 f"{metrics['eval_rewards/accuracies']:.0%}, winners displaced {metrics['eval_displacement/share']:.0%}."
             )
+        if "displacement/train/mean" in metrics:
+            self._displacement = {name.removeprefix("displacement/train/"): value for name, value in metrics.items()}
+            self._upload()
 
-    def _add_facts(self, facts: dict[str, Any]) -> None:
+    def conclude(self) -> None:
+        """After the model is saved: the report, and the closing words."""
+        if not self._is_writer:
+            return
+        from fdpo_ds.tracking.report import write_report
+
+        self._bar.close()
+        page = write_report([Run.read(self.folder)], self.folder / "report")
+        self._unsent += sorted(page.parent.iterdir())
+        self._upload()
+        if self._displacement:
+            log.info(_DISPLACEMENT.format_map(self._displacement))
+        log.info("Report: %s\nModel:  %s", page, self.final)
+
+    def _upload(self) -> None:
+        if self._mlflow:
+            small = [file for name in RECORDS if (file := self.folder / name).is_file()]
+            self._unsent = self._mlflow.upload(self.folder, list(dict.fromkeys(self._unsent + small)))
+
+    def add_facts(self, facts: dict[str, Any]) -> None:
         """Facts are what the run found or chose. They include what became of settings left at auto."""
         self._record["facts"] |= facts
         with atomically(self.folder / "run.json") as draft:
@@ -140,7 +185,7 @@ class RunRecords:
         if (self.folder / "metrics.jsonl").exists():
             aside = next(path for n in count(1) if not (path := self.folder / f"unfinished-{n}").exists())
             aside.mkdir()
-            for name in _RECORDS:
+            for name in RECORDS:
                 with suppress(FileNotFoundError):
                     (self.folder / name).rename(aside / name)
             log.info("Starting over. The records of the unfinished run are in %s.", aside)

@@ -1,7 +1,9 @@
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from fdpo_ds.schema import Settings
+from pydantic import Field
+
+from fdpo_ds.schema import POSITIONAL, Settings
 
 
 class TrackingSettings(Settings):
@@ -10,6 +12,26 @@ class TrackingSettings(Settings):
     output_dir: Path | None = None
     """Where the metrics and the trained model go. Default: a new folder under runs/."""
     run_name: str | None = None
-    """The run's name in MLflow. Default: the output folder's name."""
+    """The run's name in MLflow. Default: the divergence, β, learning rate, seed and model."""
     report_to: Literal["mlflow", "none"] = "mlflow"
     """MLflow logs to $MLFLOW_TRACKING_URI, else to ./mlflow.db. metrics.jsonl is always written."""
+
+
+class DisplacementSettings(Settings):
+    """Displacement"""
+
+    track_pairs: int | None = Field(None, ge=0)
+    """Track a fixed sample of this many training pairs. 0 turns tracking off. Default: all."""
+    track_steps: int | None = Field(None, gt=0)
+    """Also track every this many steps. Default: only at each epoch's end, and at the run's."""
+    drop_highest_ches: float = Field(0.0, ge=0, lt=1)
+    """Leave out this share of the training pairs: those with the highest length-normalised CHES."""
+
+
+class ReportSettings(Settings):
+    """Write a self-contained HTML page about one run or several, with its figures as PNG and PDF."""
+
+    runs: Annotated[list[str], POSITIONAL]
+    """Run folders, folders of runs, MLflow run ids or MLflow experiments."""
+    output_dir: Path | None = None
+    """Where to write. Default: report/ inside the folder, if one is given, else ./report."""

@@ -40,7 +40,7 @@ def run(tmp_path, base, config, *runs, ranks=2, **settings):
     (tmp_path / "ds.json").write_text(json.dumps(CONFIGS[config]))
     data = tiny.write_jsonl(tmp_path / "pairs.jsonl", RECORDS)
     common = {"model_name_or_path": base, "dataset_name": data, "deepspeed": "ds.json", "max_tokens_per_pack": 40}
-    fdpo("train", *runs, ranks=ranks, report_to="none", dtype="float32", **common | TRAINING | settings)
+    fdpo("train", *runs, ranks=ranks, report_to="none", track_pairs=0, dtype="float32", **common | TRAINING | settings)
 
 
 def load_result(folder, base):

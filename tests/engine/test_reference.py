@@ -113,7 +113,7 @@ def _reference_pass_facts(folder):
     reference.start_engine = watched
     gc.disable()
     file = DeepSpeedFile.read(tiny.ROOT / "ds_configs/zero2.json").for_scoring(offload=True)
-    reference.reference_logps(
+    reference.reference_pass(
         find_model(str(folder)), {"train": tiny.random_pairs(5)}, file, EngineSettings(), Path("cache")
     )
     return facts["share"], facts["offload"], facts["weight"]() is None

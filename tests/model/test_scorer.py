@@ -44,7 +44,7 @@ def gradients(model, logps):
 
 def scored(scorer, ids=IDS, **options):
     pack = build_pack(Pairs.from_ids(ids), scorer.model.device)
-    return pair_logps(scorer(pack, **options), pack)
+    return pair_logps(scorer(pack, **options).logps, pack)
 
 
 def assert_exact(model, is_packed=True, **options):

@@ -1,0 +1,145 @@
+"""Runs sorted into groups that differ only by seed, and the tables that compare the groups."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from fdpo_ds.tracking.displacement import Snapshot, monotone_counts, summary
+from fdpo_ds.tracking.runs import Run
+
+_BOOKKEEPING = {"output_dir", "run_name", "cache_dir", "report_to"}
+_MUST_MATCH = {"train_fingerprint": "training data", "reference_fingerprint": "reference models"}
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    runs: list[Run]
+    """They have taken the same steps, and so have the same snapshots."""
+
+    @property
+    def snapshots(self) -> list[tuple[Snapshot, ...]]:
+        """For each point in training, every run's snapshot."""
+        return list(zip(*(run.snapshots for run in self.runs), strict=True))
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+
+
+def mean_and_margin(values: Any) -> tuple[Any, Any]:
+    """Over the first axis, with the half-width of Student's 95% interval, or None for a single run."""
+    values = np.asarray(values, float)
+    count = len(values)
+    return values.mean(0), None if count == 1 else stdtrit(count - 1, 0.975) * values.std(0, ddof=1) / count**0.5
+
+
+def differing_settings(runs: list[Run]) -> list[str]:
+    names = dict.fromkeys(name for run in runs for name in run.settings if name not in _BOOKKEEPING)
+    return [name for name in names if len({str(run.settings.get(name)) for run in runs}) > 1]
+
+
+def group_runs(runs: list[Run]) -> list[Group]:
+    names = sorted(set(differing_settings(runs)) - {"seed", "divergence"})
+    members: dict[Any, list[Run]] = {}
+    repeats: Counter[Any] = Counter()
+    for run in runs:
+        label = ", ".join([run.settings["divergence"], *(f"{name}={run.settings.get(name)}" for name in names)])
+        key = label, len(run.steps), len(run.snapshots), *(run.facts.get(fact) for fact in _MUST_MATCH)
+        # A second run with the same seed is no new sample, and would make the interval look tighter than it is.
+        repeats[key, run.settings["seed"]] += 1
+        members.setdefault((*key, repeats[key, run.settings["seed"]]), []).append(run)
+    uses = Counter(label for label, *_ in members)
+    return [
+        Group(label if uses[label] == 1 else f"{label} ({own[0].name})", own) for (label, *_), own in members.items()
+    ]
+
+
+def cautions(runs: list[Run]) -> list[str]:
+    notes = []
+    for fact, what in _MUST_MATCH.items():
+        sides: dict[Any, list[str]] = {}
+        for run in runs:
+            sides.setdefault(run.facts.get(fact), []).append(run.name)
+        if len(sides) > 1:
+            listing = " | ".join(", ".join(names) for names in sides.values())
+            notes.append(f"These runs are not comparable: their {what} differ ({listing}).")
+    for run in runs:
+        if len(run.steps) < run.facts["total_steps"]:
+            notes.append(f"{run.name} is unfinished: {len(run.steps):,} of {run.facts['total_steps']:,} steps.")
+    return notes
+
+
+def _cell(values: list[float], pattern: str) -> str:
+    if np.isnan(values).any():
+        return "–"
+    mean, margin = mean_and_margin(values)
+    return format(mean, pattern) + ("" if margin is None else f" ± {margin:{pattern}}")
+
+
+def displacement_table(groups: list[Group]) -> Table:
+    """At each group's last snapshot."""
+    columns = {
+        "mean": ("Mean", ".3f"),
+        "median": ("Median", ".3f"),
+        "q05": ("5th percentile", ".3f"),
+        "min": ("Lowest", ".3f"),
+        "share_below_0": ("Below 0", ".1%"),
+        "share_below_argmin": ("Below log argmin f", ".1%"),
+    }
+    rows = []
+    for group in groups:
+        if group.snapshots:
+            last = group.runs[0].snapshots[-1]
+            summaries = [summary(run.snapshots[-1].chosen, run.facts["generator_argmin"]) for run in group.runs]
+            cells = [_cell([one.get(name, np.nan) for one in summaries], form) for name, (_, form) in columns.items()]
+            rows.append([group.label, str(len(group.runs)), f"{last.epoch:.3g}", f"{len(last.chosen):,}", *cells])
+    return Table(["", "Seeds", "Epoch", "Pairs", *(title for title, _ in columns.values())], rows)
+
+
+def monotone_table(groups: list[Group]) -> Table:
+    """The paper's Table 3."""
+    rows = []
+    for group in groups:
+        by_run = [[one.chosen for one in run.snapshots if one.ends_epoch] for run in group.runs]
+        if by_run[0]:
+            counts = np.array([monotone_counts(epochs) for epochs in by_run], float).T
+            down = np.where(counts[0] > 0, counts[0], np.nan)
+            shares = [f"{_cell(list(kept / down), '.2%')} ({kept.mean():,.0f})" for kept in counts[1:]]
+            rows.append([group.label, _cell(list(counts[0]), ",.0f"), *shares])
+    width = max(map(len, rows), default=2)
+    header = ["", "Down after epoch 1", *(f"Through epoch {epoch}" for epoch in range(2, width))]
+    return Table(header, [row + ["–"] * (width - len(row)) for row in rows])
+
+
+def final_metrics_table(groups: list[Group]) -> Table:
+    columns = {
+        "loss": ("Last step's loss", ".4f"),
+        "eval_loss": ("Validation loss", ".4f"),
+        "eval_rewards/accuracies": ("Validation accuracy", ".1%"),
+        "eval_displacement/share": ("Validation winners below 0", ".1%"),
+    }
+
+    def latest(run: Run, name: str) -> float:
+        return next((step[name] for step in reversed(run.steps) if name in step), np.nan)
+
+    rows = [
+        [group.label, *(_cell([latest(run, name) for run in group.runs], form) for name, (_, form) in columns.items())]
+        for group in groups
+    ]
+    return Table(["", *(title for title, _ in columns.values())], rows)
+
+
+def settings_table(runs: list[Run]) -> Table:
+    """What differs between several runs, or all that one run has set."""
+    if len(runs) == 1:
+        return Table(
+            ["Setting", "Value"], [[name, str(value)] for name, value in runs[0].settings.items() if value is not None]
+        )
+    names = differing_settings(runs)
+    return Table(["Run", *names], [[run.name, *(str(run.settings.get(name)) for name in names)] for run in runs])

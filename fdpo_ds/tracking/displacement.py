@@ -1,0 +1,67 @@
+"""Snapshots of every tracked pair's log-ratios, and the statistics of likelihood displacement."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fdpo_ds.objective.divergences import NOISE_NATS
+from fdpo_ds.storage import atomically
+
+SNAPSHOT_FORMAT = "logratios/1"
+_QUANTILES = {"q01": 0.01, "q05": 0.05, "median": 0.5, "q95": 0.95, "q99": 0.99}
+
+
+def snapshot_folder(run: Path, role: str) -> Path:
+    return run / "logratios" if role == "train" else run / "logratios" / role
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    step: int
+    epoch: float
+    columns: dict[str, np.ndarray]
+    """One line a pair, in the order of `row`."""
+
+    @property
+    def chosen(self) -> np.ndarray:
+        return self.columns["chosen_logratio"]
+
+    @property
+    def ends_epoch(self) -> bool:
+        return float(self.epoch).is_integer()
+
+    def write(self, file: Path) -> None:
+        metadata = {"fdpo_ds.format": SNAPSHOT_FORMAT, "fdpo_ds.position": json.dumps([self.step, self.epoch])}
+        with atomically(file) as draft:
+            pq.write_table(pa.table(self.columns, metadata=metadata), draft)
+
+    @classmethod
+    def read(cls, file: Path) -> "Snapshot":
+        with pq.ParquetFile(file) as stored:
+            table = stored.read()
+        step, epoch = json.loads(table.schema.metadata[b"fdpo_ds.position"])
+        return cls(step, epoch, {name: table[name].to_numpy() for name in table.column_names})
+
+
+def summary(chosen: np.ndarray, argmin: float | None) -> dict[str, float]:
+    """Of the winners' log-ratios. `argmin` is the generator's, where it has one."""
+    values = {
+        "mean": chosen.mean(dtype=np.float64),
+        "min": chosen.min(),
+        "share_below_0": (chosen < -NOISE_NATS).mean(),
+    }
+    values |= dict(zip(_QUANTILES, np.quantile(chosen, list(_QUANTILES.values())), strict=True))
+    if argmin:
+        values["share_below_argmin"] = (chosen < math.log(argmin) - NOISE_NATS).mean()
+    return {name: float(value) for name, value in values.items()}
+
+
+def monotone_counts(chosen_by_epoch: list[np.ndarray]) -> list[int]:
+    """The paper's Table 3: how many winners have fallen in every epoch through the first, the second, and so on."""
+    falls = np.diff(chosen_by_epoch, axis=0, prepend=0) < -NOISE_NATS
+    return np.logical_and.accumulate(falls).sum(1).tolist()

@@ -1,0 +1,62 @@
+"""`fdpo report`: one self-contained page about one run or several, with its figures as PNG and PDF."""
+
+import logging
+import tempfile
+from base64 import b64encode
+from pathlib import Path
+
+import jinja2
+
+from fdpo_ds.errors import UserError
+from fdpo_ds.storage import atomically
+from fdpo_ds.tracking import comparison, figures, plotting
+from fdpo_ds.tracking.runs import Run, find_runs
+from fdpo_ds.tracking.settings import ReportSettings
+
+log = logging.getLogger(__name__)
+
+_OF_SNAPSHOTS = {
+    "figure3_histograms": figures.histograms,
+    "figure6_mean_and_median": figures.mean_and_median,
+    "figure7_trajectories": figures.trajectories,
+    "ches": figures.ches,
+}
+
+
+def write_report(runs: list[Run], folder: Path) -> Path:
+    groups = comparison.group_runs(runs)
+    tracked = [group for group in groups if group.snapshots]
+    # Tracked groups come first, so that a group has one colour in every figure.
+    groups = tracked + [group for group in groups if not group.snapshots]
+    with plotting.style():
+        pictures = {"curves": plotting.save(figures.curves(groups), folder / "curves")}
+        for name, draw in _OF_SNAPSHOTS.items() if tracked else ():
+            pictures[name] = plotting.save(draw(tracked), folder / name)
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("fdpo_ds.tracking", "."), autoescape=True)
+    page = templates.get_template("report.html.jinja").render(
+        runs=runs,
+        groups=groups,
+        most_panels=figures.MOST_PANELS,
+        cautions=comparison.cautions(runs),
+        displacement=comparison.displacement_table(groups),
+        monotone=comparison.monotone_table(groups),
+        final_metrics=comparison.final_metrics_table(groups),
+        settings=comparison.settings_table(runs),
+        pictures={name: b64encode(file.read_bytes()).decode() for name, file in pictures.items()},
+    )
+    with atomically(folder / "report.html") as draft:
+        draft.write_text(page, encoding="utf-8")
+    return folder / "report.html"
+
+
+def report(settings: ReportSettings) -> None:
+    with tempfile.TemporaryDirectory() as downloads:
+        runs = find_runs(settings.runs, Path(downloads))
+    is_one_folder = len(settings.runs) == 1 and Path(settings.runs[0]).is_dir()
+    folder = settings.output_dir or Path(settings.runs[0] if is_one_folder else ".") / "report"
+    for caution in comparison.cautions(runs):
+        log.warning(caution)
+    try:
+        log.info("Wrote %s, with its figures beside it.", write_report(runs, folder))
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir.") from None

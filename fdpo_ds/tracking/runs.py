@@ -1,0 +1,71 @@
+"""Reading runs back, from their folders or from MLflow."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from fdpo_ds.errors import UserError, first_line
+from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder
+
+RECORD_VERSION = 1
+RECORDS = ("run.json", "metrics.jsonl", "skipped.jsonl", "most_displaced.jsonl", "logratios")
+"""What RECORD_VERSION covers, and all that a report needs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    settings: dict[str, Any]
+    facts: dict[str, Any]
+    steps: list[dict[str, float]]
+    snapshots: list[Snapshot]
+    """Of the training pairs, by step."""
+    most_displaced: list[dict[str, Any]]
+
+    @classmethod
+    def read(cls, folder: Path, name: str | None = None) -> "Run":
+        try:
+            record = json.loads((folder / "run.json").read_text())
+            if record["format"] > RECORD_VERSION:
+                raise UserError(f"{folder} was written by a later fdpo_ds. Upgrade to read it.")
+            by_step = {one.step: one for one in map(Snapshot.read, snapshot_folder(folder, "train").glob("*.parquet"))}
+            return cls(
+                name or record["settings"]["run_name"] or folder.resolve().name,
+                record["settings"],
+                record["facts"],
+                _whole_lines(folder / "metrics.jsonl"),
+                [by_step[step] for step in sorted(by_step)],
+                _whole_lines(folder / "most_displaced.jsonl"),
+            )
+        except UserError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+            raise UserError(f"The records in {folder} are damaged: {first_line(error)}. Leave this run out.") from None
+
+
+def _whole_lines(file: Path) -> list[Any]:
+    """A run that is still going, or was killed, may be in the middle of its last line."""
+    return [json.loads(line) for line in file.read_text().split("\n")[:-1] if line.strip()] if file.exists() else []
+
+
+def find_runs(names: list[str], downloads: Path) -> list[Run]:
+    """Each name is a run's folder, a folder of runs, an MLflow run id or an MLflow experiment."""
+    folders: dict[Path, str | None] = {}
+    for name in names:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            records = [path / "run.json"] if (path / "run.json").exists() else sorted(path.glob("*/run.json"))
+            if not records:
+                raise UserError(f"{name} holds no run.json. Give a run's --output_dir, or a folder of those.")
+            folders |= dict.fromkeys(record.parent.resolve() for record in records)
+        else:
+            from fdpo_ds.tracking.mlflow_run import download_runs
+
+            folders |= download_runs(name, RECORDS, downloads)
+    runs = [run for folder, name in folders.items() if (run := Run.read(folder, name)).steps]
+    if not runs:
+        raise UserError(f"No run in {', '.join(names)} has recorded a step yet.")
+    return runs

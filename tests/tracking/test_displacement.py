@@ -1,0 +1,147 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from fdpo_ds.objective.loss import Objective
+from fdpo_ds.objective.metrics import pair_metrics
+from fdpo_ds.objective.settings import ObjectiveSettings
+from fdpo_ds.tracking.displacement import monotone_counts, summary
+from tests import plain, tiny
+from tests.ranks import fdpo
+
+
+@pytest.fixture
+def common(model_dir, data_file):
+    return {
+        "model_name_or_path": model_dir,
+        "dataset_name": data_file,
+        "output_dir": "out",
+        "report_to": "none",
+        "global_batch_size": 4,
+    }
+
+
+@pytest.fixture
+def ids(tokenizer):
+    return plain.tokenize(tokenizer, tiny.records(11))
+
+
+def test_statistics():
+    chosen = np.array([-3, -1.005, -0.5, -0.005, 2], np.float32)
+    values = summary(chosen, argmin=1 / np.e)
+    assert (values["median"], values["share_below_0"], values["share_below_argmin"]) == (-0.5, 0.6, 0.2)
+    assert "share_below_argmin" not in summary(chosen, argmin=None)
+    # Falls throughout; recovers and falls again; only noise in epoch 2; not down after epoch 1.
+    assert monotone_counts([np.array([-1, -1, -1, 1]), np.array([-2, 0, -1.005, -1]), np.array([-3, -5, -4, -2])]) == [
+        3,
+        1,
+        1,
+    ]
+
+
+def test_effective_beta_and_its_clip():
+    ratios = torch.tensor([[0.0, -60.0], [-2.0, 1.0]])
+    metrics = pair_metrics(Objective(ObjectiveSettings(beta=0.1)), ratios, 0 * ratios, torch.ones(2, 2))
+    assert metrics["beta/effective_chosen"] == pytest.approx(0.1 * (1 + np.e**2) / 2)
+    assert metrics["beta/effective_rejected"] == pytest.approx(0.1 * np.e**50 / 2)
+    assert metrics["beta/clip_share"] == 0.25
+    dpo = pair_metrics(Objective(ObjectiveSettings(beta=0.1, divergence="dpo")), ratios, 0 * ratios, torch.ones(2, 2))
+    assert (dpo["beta/effective_rejected"], dpo["beta/clip_share"]) == pytest.approx((0.1, 0))
+
+
+@pytest.mark.parametrize("placement", ["gathered", "sharded"])
+@torch.no_grad()
+def test_snapshots_hold_every_row_once(placement, common, ids):
+    options = {"learning_rate": 0.05, "lora_dropout": 0.5, "divergence": "dpo", "weight_placement": placement}
+    fdpo("train", ranks=2, num_train_epochs=2, track_steps=4, dataset_test_split="train[7:]", **options | common)
+    names = ["epoch-1.parquet", "epoch-2.parquet", "step-4.parquet"]
+    for folder in ("out/logratios", "out/logratios/validation"):
+        assert sorted(path.name for path in Path(folder).glob("*.parquet")) == names
+
+    first, last = (pd.read_parquet(f"out/logratios/epoch-{epoch}.parquet") for epoch in (1, 2))
+    reference = plain.logps(tiny.model(), ids)
+    ratios = plain.logps(AutoModelForCausalLM.from_pretrained("out/final"), ids) - reference
+    assert last["row"].tolist() == list(range(11))
+    assert last[["chosen_logratio", "rejected_logratio"]].values == pytest.approx(ratios.numpy(), abs=1e-4)
+    assert last[["ref_chosen_logp", "ref_rejected_logp"]].values == pytest.approx(reference.numpy(), abs=1e-4)
+    assert last["chosen_tokens"].tolist() == [len(chosen) for _, chosen, _ in ids]
+    validation = pd.read_parquet("out/logratios/validation/epoch-2.parquet")
+    pd.testing.assert_frame_equal(validation, last[7:].reset_index(drop=True), atol=1e-3)
+
+    step = tiny.read_jsonl("out/metrics.jsonl")[-1]
+    down = first["chosen_logratio"] < -0.01
+    kept_falling = down & (last["chosen_logratio"] < first["chosen_logratio"] - 0.01)
+    assert step["displacement/train/down_after_epoch_1"] == down.sum() > 0
+    assert step["displacement/train/monotone_share"] == kept_falling.sum() / down.sum()
+    assert step["displacement/train/share_below_argmin"] == (last["chosen_logratio"] < -1.01).mean()
+    worst = tiny.read_jsonl("out/most_displaced.jsonl")[0]
+    assert (worst["row"], worst["prompt"]) == (row := last["chosen_logratio"].argmin(), tiny.records(11)[row]["prompt"])
+
+
+def test_tracking_leaves_training_as_it_was(common):
+    runs = [{"output_dir": "off", "track_pairs": 0}, {"output_dir": "sample", "track_pairs": 5, "track_steps": 1}]
+    fdpo("train", *runs, learning_rate=1e-3, lora_dropout=0.3, max_steps=4, **common)
+    assert len({Path(folder, "final/adapter_model.safetensors").read_bytes() for folder in ("off", "sample")}) == 1
+    assert not Path("off/logratios").exists()
+    (rows,) = {tuple(pd.read_parquet(file)["row"]) for file in Path("sample/logratios").iterdir()}
+    assert len(rows) == 5
+
+
+def test_an_untrained_policy_is_not_displaced(common, capsys):
+    fdpo("train", ranks=2, learning_rate=0, dtype="bfloat16", num_train_epochs=2, **common)
+    step = tiny.read_jsonl("out/metrics.jsonl")[-1]
+    assert [
+        step[f"displacement/train/{name}"] for name in ("share_below_0", "share_below_argmin", "down_after_epoch_1")
+    ] == [0] * 3
+    output = capsys.readouterr().out
+    assert "Displacement: 0% of the training winners" in output
+    assert "Report: out/report/report.html" in output
+
+
+@torch.no_grad()
+def plain_ches(model, ids):
+    rows = []
+    for prompt, *responses in ids:
+        chosen, rejected = (
+            model.model(torch.tensor([prompt + y])).last_hidden_state[0, len(prompt) - 1 : -1] for y in responses
+        )
+        rows.append(
+            [
+                (pool(chosen, 0) @ pool(rejected, 0) - pool(chosen, 0).norm() ** 2).item()
+                for pool in (torch.sum, torch.mean)
+            ]
+        )
+    return np.array(rows)
+
+
+@pytest.mark.parametrize("path", ["auto", "plain"])
+def test_ches(path, model_dir, data_file, ids):
+    fdpo("score", ranks=2, model_name_or_path=model_dir, dataset_name=data_file, scoring_path=path, output="s.parquet")
+    assert pd.read_parquet("s.parquet")[["ches", "ches_normalized"]].values == pytest.approx(
+        plain_ches(tiny.model(), ids), rel=1e-3, abs=1e-3
+    )
+
+
+def test_risky_pairs_can_be_left_out(common, ids):
+    fdpo("train", drop_highest_ches=0.3, **common)
+    riskiest = sorted(np.argsort(plain_ches(tiny.model(), ids)[:, 1])[-3:])
+    assert [(line["row"], line["reason"]) for line in tiny.read_jsonl("out/skipped.jsonl")] == [
+        (row, "high CHES") for row in riskiest
+    ]
+    assert set(pd.read_parquet("out/logratios/epoch-1.parquet")["row"]) == set(range(11)) - set(riskiest)
+    assert json.loads(Path("out/run.json").read_text())["facts"]["total_steps"] == 2
+
+
+def test_a_formula_trains_like_its_built_in(common):
+    runs = [{"output_dir": "name", "divergence": "forward_kl"}, {"output_dir": "formula", "divergence": "-log(t)"}]
+    fdpo("train", *runs, learning_rate=1e-3, beta=0.1, **common)
+    name, formula = (
+        [step["loss"] for step in tiny.read_jsonl(f"{folder}/metrics.jsonl")] for folder in ("name", "formula")
+    )
+    assert formula == pytest.approx(name, abs=1e-6)
+    assert name[-1] != pytest.approx(name[0], abs=1e-3)
