@@ -39,7 +39,8 @@ setup(
         "liger": ["liger-kernel>=0.8.7"],
         "flash": ["flash-attn>=2.8"],
         "gpu": ["liger-kernel>=0.8.7", "flash-attn>=2.8"],
-        "dev": ["mypy", "pytest", "pytest-xdist", "ruff", "trl>=1.21", "types-PyYAML"],
+        "qlora": ["bitsandbytes>=0.49"],
+        "dev": ["bitsandbytes>=0.49", "mypy", "pytest", "pytest-xdist", "ruff", "trl>=1.21", "types-PyYAML"],
     },
     entry_points={"console_scripts": ["fdpo = fdpo_ds.cli:main"]},
 )

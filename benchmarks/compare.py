@@ -122,7 +122,7 @@ def main(folder: Path) -> None:
     files = find_model(arguments.model or str(model))
     count = arguments.steps * arguments.pairs_per_step
     if arguments.data:
-        records = [record for *_, record in islice(find_source(arguments.data, "train").rows(), count)]
+        records = [record for *_, record in islice(find_source([arguments.data], "train").rows(), count)]
     else:
         records = workloads.draw_records(arguments.workload, count, arguments.comparisons, arguments.long_every)
     pairs = tokenize_pairs(records, files.load_tokenizer())

@@ -24,7 +24,7 @@ def main(folder: Path) -> None:
     parser.add_argument("--pairs", type=int, default=93_000)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    records = [record for *_, record in find_source(arguments.data, "train").rows()]
+    records = [record for *_, record in find_source([arguments.data], "train").rows()]
     with (folder / "pairs.jsonl").open("w") as lines:
         # Every text is made distinct, so that no work is shared.
         for number, record in zip(range(arguments.pairs), cycle(records), strict=False):
@@ -35,7 +35,7 @@ def main(folder: Path) -> None:
     print(f"Peak memory before: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
     for state in ("cold", "cached"):
         started = time.perf_counter()
-        pairs, _ = load_pairs(settings, "train", tokenizer)
+        pairs = load_pairs(settings, "train", tokenizer).pairs
         loaded = time.perf_counter()
         for positions in epoch_batches(pairs, 64, 0, 0, group_by_prompt=False):
             plan_packs(pairs[positions], 8, 7168, Cost(0.07, 1e-4))

@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--tokens_per_pack", type=int, required=True)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    records = (record for *_, record in find_source(arguments.data, "train").rows())
+    records = (record for *_, record in find_source([arguments.data], "train").rows())
     pairs = tokenize_pairs(records, find_model(arguments.tokenizer).load_tokenizer())
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**workloads.WORKLOADS[arguments.workload][0]))

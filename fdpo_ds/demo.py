@@ -13,7 +13,7 @@ def as_demo(settings: TrainSettings) -> TrainSettings:
     return settings.with_defaults(
         model_name_or_path=MODEL,
         dataset_name=str(_DATA / "train.jsonl"),
-        dataset_test_split=str(_DATA / "test.jsonl"),
+        dataset_test_split=None if settings.validation_size else str(_DATA / "test.jsonl"),
         learning_rate=3e-5,
         beta=0.1,
         global_batch_size=8,

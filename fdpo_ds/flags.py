@@ -33,7 +33,7 @@ def setting_groups(settings: type[Settings]) -> Iterator[tuple[str, dict[str, Fi
 
 def shown_default(field: FieldInfo) -> str:
     """Empty where the description itself explains the default."""
-    if field.is_required() or field.default_factory or field.default is None:
+    if field.is_required() or field.default_factory or field.default in (None, [], {}):
         return ""
     return " ".join(map(str, field.default)) if isinstance(field.default, list) else str(field.default).lower()
 

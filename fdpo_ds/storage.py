@@ -11,6 +11,8 @@ from typing import Any
 
 import xxhash
 
+from fdpo_ds.errors import UserError
+
 
 def hash_files(files: Iterable[Path]) -> str:
     """Depends on the files' bytes and order alone, never on their names or times."""
@@ -36,3 +38,8 @@ def atomically(target: Path) -> Iterator[Path]:
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         draft.unlink(missing_ok=True)
+
+
+def refuse_to_overwrite(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UserError(f"{folder} is not empty, and a saved model is never overwritten. Choose another folder.")

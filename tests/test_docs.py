@@ -1,8 +1,10 @@
+import json
 import re
 import runpy
 
 import pytest
 
+from fdpo_ds import tokenize_pairs
 from fdpo_ds.model.families import FAMILIES
 from tests import tiny
 from tests.ranks import on_ranks
@@ -35,3 +37,9 @@ def test_links_lead_somewhere():
     for page in [tiny.ROOT / "README.md", *DOCS.glob("*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_documented_layouts_are_recognised(tokenizer):
+    blocks = re.findall(r"```jsonl\n(.*?)```", (DOCS / "data.md").read_text(), re.S)
+    records = [json.loads(line) for block in blocks for line in block.splitlines()]
+    assert len(tokenize_pairs(records, tokenizer, wrap_as_chat=True)) == len(records) == 12

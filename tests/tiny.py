@@ -123,6 +123,22 @@ def model(model_type="llama", seed=0, **overrides):
     ).eval()
 
 
+def gemma3_with_vision():
+    text = model(
+        "gemma3_text", head_dim=8, sliding_window=5, layer_types=["sliding_attention", "full_attention"]
+    ).config
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 8,
+        "patch_size": 4,
+    }
+    config = AutoConfig.for_model("gemma3", text_config=text.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
 def save_model(folder, *args, **kwargs):
     model(*args, **kwargs).save_pretrained(folder)
     _cached_tokenizer().save_pretrained(folder)

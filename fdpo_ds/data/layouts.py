@@ -1,37 +1,255 @@
-"""From a record as people store it to one comparison."""
+"""From a record as people store it to one comparison. Columns that fit no layout, or several, are an error."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from os.path import commonprefix
 from typing import Any
 
+from fdpo_ds.data.columns import Row, Unusable, column_key, named_columns, winner_of
+from fdpo_ds.data.messages import Messages, parsed, read_messages, turn
+from fdpo_ds.data.settings import LayoutSettings, TokenSettings
 from fdpo_ds.errors import UserError
 
-Messages = list[dict[str, Any]]
-_COLUMNS = ("prompt", "chosen", "rejected")
+_RESPONSES = [
+    ("chosen", "rejected"),
+    ("chosen_messages", "rejected_messages"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+]
+_PROMPTS = ("conversations", "messages", "prompt", "instruction", "question", "query", "input")
+_SYSTEM = ("system", "system_prompt")
+_NAMES = {
+    "conversations": "ShareGPT",
+    "instruction": "Alpaca",
+    "question": "Orca",
+    "preferred_output": "OpenAI DPO",
+    "chosen_messages": "chosen_messages and rejected_messages",
+    "messages": "messages and rejected_response",
+}
+_LIKE_A_PROMPT = re.compile(
+    r"(.*_)?(prompt|system|instruction|question|query|input|context|passage|document|article|post|background|history"
+    r"|conversation|dialog|dialogue|message|image|video|audio)s?(_(text|\d+))?"
+)
+_UNSPACED_SCRIPT = re.compile("[\\u0e00-\\u0e7f\\u3000-\\u9fff\\uff00-\\uffef]")
+"""Thai, Japanese and Chinese, which put no spaces between words."""
+_TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Three strings, or three lists of messages."""
+    """Three strings, or the prompt's messages and two of the assistant's."""
 
+    layout: str
     prompt: Any
     chosen: Any
     rejected: Any
+    template_arguments: dict[str, Any] = field(default_factory=dict)
 
 
-def _is_messages(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(message, dict) and isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
-        for message in value
+def known_columns(settings: LayoutSettings) -> set[str]:
+    names = [*_PROMPTS, *_SYSTEM, *(name for pair in _RESPONSES for name in pair)]
+    return {column_key(name) for name in (*names, *named_columns(settings))}
+
+
+def read_comparison(record: Any, settings: TokenSettings) -> Comparison:
+    row = Row(record, settings)
+    if isinstance(nested := row.left.get("input"), Mapping) and "messages" in nested:
+        row.left |= {"input": nested["messages"], "tools": nested.get("tools")}
+    layout, chosen, rejected = _take_responses(row, settings)
+    prompt_name, prompt = _take_prompt(row, settings, chosen)
+    layout = layout or (_NAMES.get(prompt_name or "") if prompt_name != "messages" else None)
+    needs_roles = (
+        prompt_name in ("instruction", "question")
+        or any(name in row.left for name in (*_SYSTEM, "history"))
+        or row.has("tools")
+    )
+    is_text = not any(isinstance(part, list) for part in (prompt, chosen, rejected))
+
+    if is_text and prompt is None:
+        layout, prompt, chosen, rejected = _split_shared_start(row, chosen, rejected)
+    if is_text and not (needs_roles or settings.wrap_as_chat):
+        comparison = Comparison(layout or "TRL plain", prompt, chosen, rejected)
+    else:
+        if layout == "hh-rlhf":
+            prompt, chosen, rejected = (
+                _transcript(prompt)[:-1],
+                *(_transcript(f"Assistant:{side}") for side in (chosen, rejected)),
+            )
+        comparison = _conversation(row, layout, prompt, chosen, rejected, settings)
+    _check_nothing_is_ignored(row, comparison)
+
+    sides = comparison.chosen, comparison.rejected
+    if not all(
+        side.strip() if isinstance(side, str) else side["content"].strip() or "tool_calls" in side for side in sides
+    ):
+        raise Unusable("empty response")
+    if sides[0] == sides[1]:
+        raise Unusable("identical responses")
+    if not _prompt_text(comparison).strip():
+        raise Unusable("empty prompt")
+    return comparison
+
+
+def _take_responses(row: Row, settings: LayoutSettings) -> tuple[str | None, Any, Any]:
+    if settings.response_columns or settings.label_column:
+        if len(settings.response_columns) != 2 or not settings.label_column:
+            raise UserError("--response_columns takes two columns, and goes with --label_column.")
+        winner = winner_of(row.left.pop(column_key(settings.label_column)), settings)
+        responses = [row.take(name) for name in settings.response_columns]
+        return "two responses and a label", responses[winner], responses[1 - winner]
+    if settings.chosen_column or settings.rejected_column:
+        return (
+            "mapped columns",
+            row.take(settings.chosen_column or "chosen"),
+            row.take(settings.rejected_column or "rejected"),
+        )
+
+    present = [pair for pair in _RESPONSES if all(name in row.left for name in pair)]
+    filled = [pair for pair in present if any(map(row.has, pair))] or present[:1]
+    if len(filled) > 1:
+        options = " and ".join("/".join(pair) for pair in filled)
+        raise UserError(
+            f"both {options} hold responses. {row.found} Choose with --chosen_column and --rejected_column."
+        )
+    if filled:
+        return _NAMES.get(filled[0][0]), *map(row.take, filled[0])  # type: ignore[return-value]
+    for other in ("rejected_response", "rejected_messages"):
+        if other in row.left and isinstance(row.left.get("messages"), list):
+            chosen, rejected = row.take("messages"), row.take(other)
+            if not chosen or chosen[-1]["role"] != "assistant":
+                raise UserError(f"beside {other}, messages must end with the assistant's chosen response.")
+            row.left["messages"] = chosen[:-1]
+            return _NAMES["messages"], chosen[-1:], rejected
+    raise UserError(
+        f"cannot find a chosen and a rejected response. {row.found} Name them with --chosen_column and "
+        "--rejected_column, or with --response_columns and --label_column."
     )
 
 
-def read_comparison(record: Any) -> Comparison:
-    if not isinstance(record, Mapping):
-        raise UserError(f"expected an object with prompt, chosen and rejected, not a {type(record).__name__}.")
-    if missing := [column for column in _COLUMNS if record.get(column) is None]:
-        raise UserError(f"no {' or '.join(missing)}. The columns are {', '.join(record)}.")
-    values = [record[column] for column in _COLUMNS]
-    if not (all(isinstance(value, str) for value in values) or all(map(_is_messages, values))):
-        raise UserError("prompt, chosen and rejected must be three strings, or three lists of role and content.")
-    return Comparison(*values)
+def _take_prompt(row: Row, settings: LayoutSettings, chosen: Any) -> tuple[str | None, Any]:
+    """The first prompt column found. The others must repeat it, which is checked later."""
+    if len(settings.prompt_columns) == 1:
+        return None, row.take(settings.prompt_columns[0])
+    if settings.prompt_columns:
+        return None, "\n\n".join(filter(None, map(row.take_text, settings.prompt_columns)))
+    # UltraFeedback Binarized's messages are the chosen conversation again.
+    if isinstance(row.left.get("messages"), list) and read_messages(row.left["messages"], "messages") == chosen:
+        del row.left["messages"]
+    name = next(filter(row.has, _PROMPTS), None) or next((name for name in _PROMPTS if name in row.left), None)
+    if name == "instruction" and isinstance(row.left[name], str):
+        # As LLaMA-Factory joins them.
+        return name, "\n".join(filter(None, map(row.take_text, ("instruction", "input"))))
+    if name is None or (isinstance(chosen, list) and not row.has(name)):
+        return None, None
+    return name, row.take(name)
+
+
+def _split_shared_start(row: Row, chosen: str, rejected: str) -> tuple[str, str, str, str]:
+    if chosen == rejected:
+        raise Unusable("identical responses")
+    shared = commonprefix([chosen, rejected])  # noqa: RUF071
+    if _TRANSCRIPT_TURN.match(chosen.lstrip()) and "\n\nAssistant:" in shared:
+        layout, end = "hh-rlhf", shared.rindex("\n\nAssistant:") + len("\n\nAssistant:")
+    else:
+        layout, end = "TRL implicit prompt", _last_shared_word_end(shared, chosen, rejected)
+        # Responses can start alike by chance, while the real prompt sits in a column that nobody knows.
+        for name, value in row.left.items():
+            if isinstance(value, str) and len(value.split()) > 2 and value.strip() not in shared:
+                raise UserError(f"cannot tell whether {name} is the prompt. {row.found} {_way_out(name)}")
+    if not end:
+        raise Unusable("no prompt column, and no shared start")
+    return layout, chosen[:end], chosen[end:], rejected[end:]
+
+
+def _last_shared_word_end(shared: str, *texts: str) -> int:
+    if any(not text[len(shared) :].strip() for text in texts):
+        # One text is the other's start, so its last word is its response.
+        shared = shared.rstrip()[:-1]
+    ends_word = all(text[len(shared) : len(shared) + 1].isspace() for text in texts)
+    if not ends_word and not _UNSPACED_SCRIPT.match(shared[-1:]):
+        while shared and not shared[-1].isspace():
+            shared = shared[:-1]
+    return len(shared.rstrip())
+
+
+def _transcript(text: str) -> Messages:
+    _, *parts = _TRANSCRIPT_TURN.split(text.lstrip())
+    return [
+        turn("user" if who == "Human" else "assistant", said) for who, said in zip(parts[::2], parts[1::2], strict=True)
+    ]
+
+
+def _conversation(
+    row: Row, layout: str | None, prompt: Any, chosen: Any, rejected: Any, settings: TokenSettings
+) -> Comparison:
+    is_wrapped = isinstance(prompt, str) and isinstance(chosen, str)
+    chosen, rejected = ([turn("assistant", side)] if isinstance(side, str) else side for side in (chosen, rejected))
+    given = [turn("user", prompt)] if isinstance(prompt, str) else prompt or []
+    if not chosen or not rejected:
+        raise Unusable("empty response")
+    leads = [side[:-1] for side in (chosen, rejected) if len(side) > 1]
+    if len(leads) == 2 and leads[0] != leads[1]:
+        raise Unusable("the conversations differ before their last turn")
+    lead = leads[0] if leads else []
+    repeats_prompt = bool(lead) and (
+        any(prompt.strip() in message["content"] for message in lead)
+        if isinstance(prompt, str)
+        else lead[: len(given)] == given
+    )
+    if len(leads) == 1 and lead != given:
+        raise Unusable("the conversations differ before their last turn")
+    if isinstance(prompt, str) and not repeats_prompt and any(message["role"] == "user" for message in lead):
+        raise UserError(
+            f"the prompt column and the conversations hold different prompts. {row.found} "
+            "Leave that column out with --ignore_columns."
+        )
+    history = _with_context(row, lead if repeats_prompt else given + lead)
+    if {chosen[-1]["role"], rejected[-1]["role"]} != {"assistant"}:
+        raise Unusable("the last turn is not the assistant's")
+    if history and history[-1]["role"] == "assistant":
+        raise Unusable("the prompt ends with the assistant's turn")
+
+    arguments = dict(settings.chat_template_kwargs)
+    if row.has("chat_template_kwargs"):
+        arguments |= parsed(row.left.pop("chat_template_kwargs"), "chat_template_kwargs")
+    if row.has("tools") and (tools := parsed(row.left.pop("tools"), "tools")):
+        arguments["tools"] = tools
+    if layout is None:
+        layout = "TRL plain" if is_wrapped else "TRL implicit prompt" if prompt is None else "TRL conversational"
+        layout = "UltraFeedback Binarized" if repeats_prompt and isinstance(prompt, str) else layout
+    return Comparison(layout, history, chosen[-1], rejected[-1], arguments)
+
+
+def _with_context(row: Row, messages: Messages) -> Messages:
+    """Puts the system and history columns first."""
+    earlier = parsed(row.left.pop("history"), "history") if row.has("history") else []
+    if isinstance(earlier, list) and all(isinstance(exchange, list) and len(exchange) == 2 for exchange in earlier):
+        earlier = [
+            turn(role, text) for exchange in earlier for role, text in zip(("user", "assistant"), exchange, strict=True)
+        ]
+    messages = read_messages(earlier, "history") + messages
+    system = next(filter(row.has, _SYSTEM), None)
+    if system and not (messages and messages[0]["role"] == "system"):
+        return [turn("system", row.take_text(system)), *messages]
+    return messages
+
+
+def _prompt_text(comparison: Comparison) -> str:
+    prompt = comparison.prompt
+    return prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
+
+
+def _check_nothing_is_ignored(row: Row, comparison: Comparison) -> None:
+    for name, value in row.left.items():
+        if row.has(name) and isinstance(value, str | list | Mapping) and _LIKE_A_PROMPT.fullmatch(name):
+            parts = value if isinstance(value, list) else [value]
+            texts = [part.get("content", part.get("value")) if isinstance(part, Mapping) else part for part in parts]
+            if not all(isinstance(text, str) and text.strip() in _prompt_text(comparison) for text in texts):
+                raise UserError(
+                    f"{name} looks like part of the prompt, and would be ignored. {row.found} {_way_out(name)}"
+                )
+
+
+def _way_out(name: str) -> str:
+    return f"List the prompt's columns in order with --prompt_columns, or pass --ignore_columns {name}."

@@ -41,9 +41,10 @@ class Pack:
     sequences: list[tuple[np.ndarray, np.ndarray]] = field(repr=False)
     """Each response's prompt ids and its own, for models that cannot read a packed row."""
 
-    @property
-    def size(self) -> int:
+    def size(self, is_padded: bool = False) -> int:
         """In the planner's tokens."""
+        if is_padded:
+            return len(self.sequences) * max(len(prompt) + len(response) for prompt, response in self.sequences)
         return max(len(self.input_ids), len(self.key_index) // KEYS_PER_TOKEN)
 
 

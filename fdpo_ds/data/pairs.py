@@ -29,18 +29,16 @@ class Pairs:
     lengths: np.ndarray
     rows: np.ndarray
     """Each pair's row in the input, from 0."""
+    prompts: np.ndarray
+    """A number for each pair's prompt. It is a hash of the text, where there was text, and so holds across splits."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: Any) -> Pairs:
         """The pairs at a slice or an array of positions. No token is copied."""
-        return Pairs(
-            self.tokens,
-            self.starts[index].reshape(-1, 3),
-            self.lengths[index].reshape(-1, 3),
-            np.atleast_1d(self.rows[index]),
-        )
+        index = [index] if isinstance(index, int) else index
+        return Pairs(self.tokens, self.starts[index], self.lengths[index], self.rows[index], self.prompts[index])
 
     def ids(self, position: int) -> list[np.ndarray]:
         """The token ids of one pair's prompt, chosen response and rejected response."""
@@ -55,7 +53,7 @@ class Pairs:
 
     @classmethod
     def from_index(cls, tokens: np.ndarray, index: np.ndarray) -> Pairs:
-        return cls(tokens, index[:, 1:4], index[:, 4:7], index[:, 0])
+        return cls(tokens, index[:, 2:5], index[:, 5:8], index[:, 0], index[:, 1])
 
     @classmethod
     def from_ids(cls, pairs: Sequence[PairIds]) -> Pairs:
@@ -76,14 +74,15 @@ class PairWriter:
         self._index = array("q")
         self._written = 0
 
-    def add(self, row: int, ids: PairIds) -> None:
+    def add(self, row: int, ids: PairIds, prompt: int | None = None) -> None:
         if not all(map(len, ids)):
             raise UserError(f"Pair {row}: the prompt and both responses need at least one token each.")
-        self._index.extend([row, *map(self._store, ids), *map(len, ids)])
+        starts = [self._store(part) for part in ids]
+        self._index.extend([row, starts[0] if prompt is None else prompt, *starts, *map(len, ids)])
 
     def index(self) -> np.ndarray:
-        """One line a pair: the row, three starts, three lengths."""
-        return np.array(self._index, np.int64).reshape(-1, 7)
+        """One line a pair: the row, the prompt, three starts, three lengths."""
+        return np.array(self._index, np.int64).reshape(-1, 8)
 
     def _store(self, ids: Sequence[int]) -> int:
         data = array("i", ids).tobytes()

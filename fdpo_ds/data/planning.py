@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -81,11 +81,19 @@ def _size(groups: list[_Group]) -> int:
     return sum(group.size for group in groups)
 
 
-def plan_packs(pairs: Pairs, ranks: int, budget: int, cost: Cost) -> Plan:
+def _padded(pairs: Pairs) -> Pairs:
+    """As a padded batch needs room for them: nothing shared, and every sequence as long as the longest."""
+    longest = (pairs.lengths[:, 0] + pairs.lengths[:, 1:].max(1)).max()
+    starts = np.arange(pairs.starts.size).reshape(-1, 3)
+    return replace(pairs, starts=starts, lengths=np.tile([0, longest, longest], (len(pairs), 1)))
+
+
+def plan_packs(pairs: Pairs, ranks: int, budget: int, cost: Cost, is_padded: bool = False) -> Plan:
     """Balances the ranks by cost, then splits each share into as few equal packs as the token budget allows.
 
     A pair that is over the budget by itself gets a pack of its own.
     """
+    pairs = _padded(pairs) if is_padded else pairs
     groups = _group(pairs, budget, cost)
     fair_share = sum(group.cost for group in groups) / ranks
     if any(len(group.positions) > 1 and group.cost > fair_share for group in groups):

@@ -5,21 +5,24 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import xxhash
 from filelock import FileLock
 from tqdm import tqdm
 
-from fdpo_ds.data.layouts import Comparison, read_comparison
-from fdpo_ds.data.pairs import PairIds, Pairs, PairWriter
-from fdpo_ds.data.settings import DataSettings
+from fdpo_ds.data.columns import TIE, Unusable
+from fdpo_ds.data.layouts import known_columns, read_comparison
+from fdpo_ds.data.pairs import Pairs, PairWriter
+from fdpo_ds.data.rendering import Renderer, Texts
+from fdpo_ds.data.settings import DataSettings, TokenSettings
 from fdpo_ds.data.source import Rows, find_source
-from fdpo_ds.data.tokenize import PairTokenizer, Texts
+from fdpo_ds.data.tokenize import PairTokenizer
 from fdpo_ds.errors import UserError
 from fdpo_ds.storage import atomically, hash_values
 
@@ -28,41 +31,70 @@ log = logging.getLogger(__name__)
 CACHE_VERSION = 1
 """Raise it whenever the same rows would give other tokens."""
 _BATCH_ROWS = 1024
+_FORMATS = {"chat": "through the chat template", "plain": "as plain text, with no chat template"}
 
 
 @dataclass
 class Account:
     """What became of the rows."""
 
+    layout: str = ""
+    prompt_format: str = ""
     kept: int = 0
-    cut: int = 0
-    tokens: int = 0
+    cut: list[int] = field(default_factory=list)
     skipped: list[tuple[int, str]] = field(default_factory=list)
 
     def describe(self) -> str:
-        parts = [f"{self.kept:,} pairs"]
+        parts = [f"{self.kept:,} pairs" + (f" ({self.layout}, {_FORMATS[self.prompt_format]})" if self.kept else "")]
         if self.cut:
-            parts.append(f"{self.cut:,} of them cut to max_length")
+            parts.append(f"{len(self.cut):,} of them cut to max_length")
         reasons = Counter(reason for _, reason in self.skipped)
         return ", ".join(parts + [f"{count:,} skipped ({reason})" for reason, count in reasons.items()])
 
 
-def tokenize_pairs(records: Iterable[Any], tokenizer: Any, *, max_length: int = 2048) -> Pairs:
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    pairs: Pairs
+    account: Account
+
+    def keeping(self, index: np.ndarray, reason: str | None = None) -> "Prepared":
+        """Only these pairs. With a reason, the others count as skipped."""
+        pairs = self.pairs[index]
+        dropped = [(row, reason) for row in np.delete(self.pairs.rows, index).tolist()] if reason else []
+        cut = np.intersect1d(self.account.cut, pairs.rows).astype(int).tolist()
+        return Prepared(pairs, replace(self.account, kept=len(pairs), cut=cut, skipped=self.account.skipped + dropped))
+
+    def without_skipped(self) -> "Prepared":
+        return Prepared(self.pairs, replace(self.account, skipped=[]))
+
+    def checked(self, name: str, max_skipped_share: float) -> "Prepared":
+        account = self.account
+        unusable = sum(reason != TIE for _, reason in account.skipped)
+        if not account.kept or unusable > max_skipped_share * (account.kept + unusable):
+            problem = "too little" if account.kept else "nothing"
+            raise UserError(
+                f"{name} gives {problem} to train on: {account.describe()}. `fdpo data` shows the rows. "
+                "Check the columns and --max_length, or raise --max_skipped_share."
+            )
+        return self
+
+
+def tokenize_pairs(records: Iterable[Any], tokenizer: Any, **settings: Any) -> Pairs:
     """Tokenizes records in memory, as `fdpo train` does. `Pairs.rows` tells which were kept."""
     rows = ((row, f"Row {row}", record) for row, record in enumerate(records))
     stream = BytesIO()
-    index, account = _write_pairs("The data", rows, PairTokenizer(tokenizer), max_length, stream)
+    index, account = _write_pairs(rows, tokenizer, TokenSettings.parse(settings), stream)
     if account.cut or account.skipped:
         log.warning(account.describe())
-    return Pairs.from_index(np.frombuffer(stream.getvalue(), np.int32), index)
+    pairs = Pairs.from_index(np.frombuffer(stream.getvalue(), np.int32), index)
+    return Prepared(pairs, account).checked("The data", max_skipped_share=1).pairs
 
 
-def load_pairs(settings: DataSettings, split: str, tokenizer: Any) -> tuple[Pairs, Account]:
+def load_pairs(settings: DataSettings, split: str, tokenizer: Any) -> Prepared:
     """A split's pairs, memory-mapped from the cache. One process tokenizes while the others wait."""
-    assert settings.dataset_name is not None
     source = find_source(settings.dataset_name, split, settings.dataset_config)
-    encoder = PairTokenizer(tokenizer)
-    key = hash_values(CACHE_VERSION, source.fingerprint(), encoder.fingerprint(), settings.max_length)
+    options = settings.model_dump(include=set(TokenSettings.model_fields))
+    key = hash_values(CACHE_VERSION, source.fingerprint(), PairTokenizer(tokenizer).fingerprint(), options)
     folder = settings.cache_dir / "pairs" / key
     with FileLock(folder.with_suffix(".lock")):
         try:
@@ -72,65 +104,57 @@ def load_pairs(settings: DataSettings, split: str, tokenizer: Any) -> tuple[Pair
         with atomically(folder) as draft:
             draft.mkdir()
             with (draft / "tokens.bin").open("wb") as stream:
-                index, account = _write_pairs(source.name, source.rows(), encoder, settings.max_length, stream)
-                account.tokens = stream.tell() // 4
+                index, account = _write_pairs(source.rows(known_columns(settings)), tokenizer, settings, stream)
             np.save(draft / "index.npy", index)
             (draft / "account.json").write_text(json.dumps(asdict(account)))
         return _open_cached(folder)
 
 
-def _open_cached(folder: Path) -> tuple[Pairs, Account]:
+def load_usable_pairs(settings: DataSettings, split: str, tokenizer: Any) -> Prepared:
+    name = f"The split {split} of {', '.join(settings.dataset_name)}"
+    return load_pairs(settings, split, tokenizer).checked(name, settings.max_skipped_share)
+
+
+def _open_cached(folder: Path) -> Prepared:
     account = Account(**json.loads((folder / "account.json").read_text()))
-    tokens = np.memmap(folder / "tokens.bin", np.int32, mode="r", shape=account.tokens)
-    return Pairs.from_index(np.asarray(tokens), np.asarray(np.load(folder / "index.npy", mmap_mode="r"))), account
+    layout = Pairs.from_index(np.zeros(0, np.int32), np.asarray(np.load(folder / "index.npy", mmap_mode="r")))
+    if not len(layout):
+        return Prepared(layout, account)
+    tokens = np.memmap(folder / "tokens.bin", np.int32, mode="r", shape=int((layout.starts + layout.lengths).max()))
+    return Prepared(replace(layout, tokens=np.asarray(tokens)), account)
 
 
-def _write_pairs(
-    name: str, rows: Rows, encoder: PairTokenizer, max_length: int, stream: BinaryIO
-) -> tuple[np.ndarray, Account]:
-    writer, account = PairWriter(stream), Account()
-    rendered = _render(iter(tqdm(rows, "Tokenizing", unit=" rows", delay=2, leave=False)), encoder, account)
-    while batch := dict(islice(rendered, _BATCH_ROWS)):
-        for row, (prompt, chosen, rejected) in zip(batch, encoder.encode(list(batch.values())), strict=True):
-            room = max_length - len(prompt)
-            ids = prompt, chosen[:room], rejected[:room]
-            if reason := _unusable_ids(ids, room):
-                account.skipped.append((row, reason))
-                continue
-            account.kept += 1
-            account.cut += max(len(chosen), len(rejected)) > room
-            writer.add(row, ids)
-    if not account.kept:
-        raise UserError(f"{name} gives nothing to train on: {account.describe()}. Check the data and --max_length.")
+def _write_pairs(rows: Rows, tokenizer: Any, settings: TokenSettings, stream: BinaryIO) -> tuple[np.ndarray, Account]:
+    writer, account, encoder = PairWriter(stream), Account(), PairTokenizer(tokenizer)
+    with tqdm(rows, "Tokenizing", unit=" rows", delay=2, leave=False) as counted:
+        rendered = _render(iter(counted), Renderer(tokenizer), settings, account)
+        while batch := dict(islice(rendered, _BATCH_ROWS)):
+            for (row, texts), whole in zip(batch.items(), encoder.encode(list(batch.values())), strict=True):
+                ids = encoder.cut(whole, settings.max_length)
+                if ids[1] == ids[2]:
+                    account.skipped.append((row, "identical responses" if ids == whole else "identical once cut"))
+                    continue
+                account.kept += 1
+                account.cut += [row] * (ids != whole)
+                writer.add(row, ids, prompt=xxhash.xxh3_64_intdigest(texts.prompt.encode()) >> 1)
     account.skipped.sort()
     return writer.index(), account
 
 
-def _render(rows: Rows, encoder: PairTokenizer, account: Account) -> Iterator[tuple[int, Texts]]:
+def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, account: Account) -> Iterator[tuple[int, Texts]]:
+    layouts: dict[str, None] = {}
     for row, place, record in rows:
         try:
-            comparison = read_comparison(record)
-            if reason := _unusable_comparison(comparison):
-                account.skipped.append((row, reason))
-            else:
-                yield row, encoder.render(comparison)
-        except UserError as error:
+            comparison = read_comparison(record, settings)
+            texts = renderer.render(comparison)
+            prompt_format = "chat" if texts.is_chat else "plain"
+            if account.prompt_format not in ("", prompt_format):
+                raise UserError("the data mixes plain text with chat. Pass --wrap_as_chat to make all of it chat.")
+        except Unusable as reason:
+            account.skipped.append((row, str(reason)))
+            continue
+        except (UserError, RecursionError) as error:
             raise UserError(f"{place}: {error}") from None
-
-
-def _unusable_comparison(comparison: Comparison) -> str | None:
-    for response in (comparison.chosen, comparison.rejected):
-        if not (response.strip() if isinstance(response, str) else any(turn["content"].strip() for turn in response)):
-            return "empty response"
-    return "identical responses" if comparison.chosen == comparison.rejected else None
-
-
-def _unusable_ids(ids: PairIds, room: int) -> str | None:
-    prompt, chosen, rejected = ids
-    if not prompt:
-        return "empty prompt"
-    if room <= 0:
-        return "prompt fills max_length"
-    if chosen == rejected:
-        return "identical once cut" if len(chosen) == room else "identical responses"
-    return None
+        layouts[comparison.layout] = None
+        account.layout, account.prompt_format = " and ".join(layouts), prompt_format
+        yield row, texts

@@ -1,16 +1,65 @@
-from pydantic import Field
+from pathlib import Path
+from typing import Annotated, Any
 
-from fdpo_ds.schema import CacheSettings
+from pydantic import BeforeValidator, Field, Json
+
+from fdpo_ds.schema import CacheSettings, Settings
 
 
-class DataSettings(CacheSettings):
+def _as_list(value: Any) -> Any:
+    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+Words = Annotated[list[str], BeforeValidator(_as_list)]
+
+
+class LayoutSettings(Settings):
+    """Columns"""
+
+    prompt_columns: Words = Field([])
+    """The columns that make up the prompt, joined by blank lines. Default: recognised by name."""
+    chosen_column: str | None = None
+    """The column of the preferred response. Default: recognised by name."""
+    rejected_column: str | None = None
+    """The column of the other response."""
+    response_columns: Words = Field([])
+    """Two columns of responses, between which label_column decides."""
+    label_column: str | None = None
+    """The column that says which of response_columns won. Ties are skipped."""
+    label_values: Words = Field([])
+    """The label for a win of the first response, that for the second, then any for a tie. Needed for numbers."""
+    ignore_columns: Words = Field([])
+    """Columns to leave out, though they look like part of the prompt."""
+
+
+class TokenSettings(LayoutSettings):
+    """Tokens"""
+
+    wrap_as_chat: bool = False
+    """Put plain text through the chat template, as a user's message and the assistant's reply."""
+    chat_template_kwargs: dict[str, Any] | Json[dict[str, Any]] = Field({})
+    """Arguments for the chat template, as JSON. A row's own chat_template_kwargs win."""
+    max_length: int = Field(2048, ge=4)
+    """The most tokens in a prompt and one response."""
+
+
+class DataSettings(TokenSettings, CacheSettings):
     """Data"""
 
-    dataset_name: str | None = None
-    """A hub data set, a folder, or a JSONL, JSON or Parquet file, gzipped or not."""
+    dataset_name: Words = Field([])
+    """A hub data set, a folder, or one or more JSONL, JSON, Parquet, CSV or TSV files, gzipped or not."""
     dataset_config: str | None = None
     """The hub data set's configuration."""
     dataset_train_split: str = "train"
-    """The split to use. Slices work: train[:1000], train[:90%]. A single file is the split train."""
-    max_length: int = Field(2048, ge=2)
-    """The most tokens in a prompt and one response. A longer response loses its end."""
+    """The split to use. Slices work: train[:1000], train[:90%]. Files are the split train."""
+    max_skipped_share: float = Field(0.5, ge=0, le=1)
+    """Stop if more than this share of the rows is unusable. Ties do not count."""
+
+
+class PreviewSettings(Settings):
+    """Preview"""
+
+    samples: int = Field(2, ge=0)
+    """The number of pairs to show."""
+    output: Path | None = None
+    """A JSONL file for every pair's row, prompt_ids, chosen_ids and rejected_ids."""

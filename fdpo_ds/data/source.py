@@ -1,8 +1,9 @@
 """From a data set's name and split to its numbered rows."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from glob import glob
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -26,20 +27,20 @@ class Source:
     def fingerprint(self) -> str:
         return hash_values(hash_files(self.files), [file_format(file) for file in self.files], self.slice)
 
-    def rows(self) -> Rows:
+    def rows(self, columns: Collection[str] = ()) -> Rows:
         """Rows keep their numbers in the whole split when a slice is taken."""
-        return islice(self._all_rows(), *self._bounds())
+        return islice(self._all_rows(columns), *self._bounds(columns))
 
-    def _all_rows(self) -> Rows:
-        records = chain.from_iterable(map(read_records, self.files))
+    def _all_rows(self, columns: Collection[str]) -> Rows:
+        records = chain.from_iterable(read_records(file, columns) for file in self.files)
         return ((row, place, record) for row, (place, record) in enumerate(records))
 
-    def _bounds(self) -> tuple[int, int | None]:
+    def _bounds(self, columns: Collection[str]) -> tuple[int, int | None]:
         if not self.slice:
             return 0, None
         from datasets import ReadInstruction
 
-        count = sum(1 for _ in self._all_rows())
+        count = sum(1 for _ in self._all_rows(columns))
         try:
             (bounds,) = ReadInstruction.from_spec(f"rows{self.slice}").to_absolute({"rows": count})
         except ValueError as error:
@@ -47,26 +48,37 @@ class Source:
         return bounds.from_, bounds.to
 
 
-def find_source(name: str, split: str, config: str | None = None) -> Source:
-    """`split` is a split of `name` with an optional slice, or a data file of its own."""
+def find_source(names: Sequence[str], split: str, config: str | None = None) -> Source:
+    """`split` is a split of the named data sets with an optional slice, or a data file of its own."""
     if file_format(Path(split)):
-        name, split = split, "train"
+        names, split = [split], "train"
     parts = _SPLIT.fullmatch(split)
     if parts is None:
         raise UserError(f"Cannot read the split {split!r}. Write it like train, train[:1000] or train[90%:].")
+    files = [file for name in names for file in _files_of_split(name, parts["name"], config)]
+    return Source(", ".join(names), files, parts["slice"] or "")
+
+
+def _files_of_split(name: str, split: str, config: str | None) -> list[Path]:
+    """UltraFeedback Binarized keeps its pairs in train_prefs and test_prefs, beside splits for other uses."""
     splits = _files_by_split(name, config)
-    if parts["name"] not in splits:
+    files = splits.get(split) or splits.get(f"{split}_prefs")
+    # In a folder, `datasets` takes every file named train_something for the split train.
+    files = files or [file for own in splits.values() for file in own if file.name.startswith(f"{split}.")]
+    if not files:
         raise UserError(
-            f"{name} has no split {parts['name']!r}, only {', '.join(splits)}. "
-            "Set --dataset_train_split or --dataset_test_split to one of these, a slice of one, or a file."
+            f"{name} has no split {split!r}, only {', '.join(splits)}. Set --dataset_train_split or "
+            "--dataset_test_split to one of these, a slice of one, or a file. --validation_size holds out pairs."
         )
-    return Source(name, splits[parts["name"]], parts["slice"] or "")
+    return [file for file in files if f"{split}_prefs" in file.name] or files
 
 
 def _files_by_split(name: str, config: str | None) -> dict[str, list[Path]]:
     path = Path(name).expanduser()
     if path.is_file():
         return {"train": [path]}
+    if matches := sorted(filter(Path.is_file, map(Path, glob(str(path))))):  # noqa: PTH207
+        return {"train": matches}
     if not path.is_dir() and (file_format(path) or name.startswith(("/", ".", "~"))):
         raise UserError(f"There is no file or folder {name}. Check --dataset_name and the splits.")
 

@@ -1,29 +1,17 @@
-"""From comparisons to token ids: one prompt for both sides, and every character of each response."""
+"""From text to token ids: one prompt for both sides, and every character of each response."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import tokenizers
-from jinja2 import TemplateError
 
-from fdpo_ds.data.layouts import Comparison, Messages
-from fdpo_ds.errors import UserError, first_line
+from fdpo_ds.data.rendering import Texts
+from fdpo_ds.errors import UserError
 from fdpo_ds.storage import hash_values
 
 Ids = list[int]
 _TAIL_CHARACTERS = 32
 _OVERLAP_TOKENS = 2
-
-
-@dataclass(frozen=True)
-class Texts:
-    """A comparison as the model reads it: each response continues the prompt."""
-
-    prompt: str
-    chosen: str
-    rejected: str
-    is_chat: bool
 
 
 class PairTokenizer:
@@ -35,38 +23,12 @@ class PairTokenizer:
         self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_padding()
         self._backend.no_truncation()
-        start = tokenizer.bos_token_id
+        start = self._start_token = tokenizer.bos_token_id
         self._start = [start] if start is not None and tokenizer("a").input_ids[:1] == [start] else []
 
     def fingerprint(self) -> str:
         tokenizer = self._tokenizer
         return hash_values(self._backend.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map, self._start)
-
-    def render(self, comparison: Comparison) -> Texts:
-        if isinstance(comparison.prompt, str):
-            if self._tokenizer.eos_token_id is None:
-                raise UserError("plain text needs an end token, and the tokenizer has none. Set its eos_token.")
-            return Texts(comparison.prompt, comparison.chosen, comparison.rejected, is_chat=False)
-        prompt = self._apply_template(comparison.prompt, add_generation_prompt=True)
-        chosen, rejected = (
-            self._continuation(prompt, comparison.prompt, response)
-            for response in (comparison.chosen, comparison.rejected)
-        )
-        return Texts(prompt, chosen, rejected, is_chat=True)
-
-    def _apply_template(self, messages: Messages, **arguments: Any) -> str:
-        if not self._tokenizer.chat_template:
-            raise UserError("messages need a chat template, and the model has none. Use plain text or a chat model.")
-        try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
-        except (TemplateError, ValueError, TypeError) as error:
-            raise UserError(f"the model's chat template refuses these messages: {first_line(error)}") from None
-
-    def _continuation(self, prompt: str, history: Messages, response: Messages) -> str:
-        whole = self._apply_template(history + response)
-        if not whole.startswith(prompt):
-            raise UserError("the chat template writes the prompt differently once a response follows it.")
-        return whole[len(prompt) :]
 
     def encode(self, batch: Sequence[Texts]) -> list[tuple[Ids, Ids, Ids]]:
         """Tokenizes as if each response were joined to its prompt.
@@ -86,24 +48,40 @@ class PairTokenizer:
                 whole = self._encode_all(_joined(texts.prompt, texts))
                 pair = _split(prompt, *(whole[text] for text in _joined(texts.prompt, texts)))
             # A chat prompt stays whole, because that is what the model sees at inference.
-            if pair is None or not pair[0] or (texts.is_chat and len(pair[0]) < len(prompt)):
-                alone = self._encode_all([texts.chosen, texts.rejected])
-                pair = prompt, alone[texts.chosen], alone[texts.rejected]
-            pairs.append(pair if texts.is_chat else self._with_start_and_end(*pair))
+            if pair is None or not all(pair) or (texts.is_chat and len(pair[0]) < len(prompt)):
+                pair = prompt, self._continuing(texts.chosen), self._continuing(texts.rejected)
+            pairs.append((self._with_one_start(pair[0], texts.is_chat), pair[1], pair[2]))
         return pairs
+
+    def cut(self, pair: tuple[Ids, Ids, Ids], max_length: int) -> tuple[Ids, Ids, Ids]:
+        """Responses lose their ends. If they would keep under a quarter of the room, the prompt loses its start too."""
+        prompt, chosen, rejected = pair
+        most = max_length - min(max(len(chosen), len(rejected)), max_length // 4)
+        if len(prompt) > most:
+            start = prompt[:1] if prompt[:1] == self._start else []
+            prompt = start + prompt[len(start) - most :]
+        room = max_length - len(prompt)
+        return prompt, chosen[:room], rejected[:room]
+
+    def _continuing(self, text: str) -> Ids:
+        """Encoded behind something that it does not merge with, since SentencePiece puts a space before a new text."""
+        for anchor in ("\n", "0", "a", self._tokenizer.eos_token or ""):
+            ids = self._encode_all([anchor, anchor + text])
+            if ids[anchor + text][: len(ids[anchor])] == ids[anchor]:
+                return ids[anchor + text][len(ids[anchor]) :]
+        return self._encode_all([text])[text]
 
     def _encode_all(self, texts: Sequence[str]) -> dict[str, Ids]:
         distinct = list(dict.fromkeys(texts))
         encodings = self._backend.encode_batch_fast(distinct, add_special_tokens=False)
         return {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
 
-    def _with_start_and_end(self, prompt: Ids, chosen: Ids, rejected: Ids) -> tuple[Ids, Ids, Ids]:
-        end = [self._tokenizer.eos_token_id]
-        return (
-            prompt if prompt[:1] == self._start else self._start + prompt,
-            chosen if chosen[-1:] == end else chosen + end,
-            rejected if rejected[-1:] == end else rejected + end,
-        )
+    def _with_one_start(self, prompt: Ids, is_chat: bool) -> Ids:
+        """A chat template writes its own start token, if the model wants one."""
+        prompt = prompt if is_chat else self._start + prompt
+        while prompt[:2] == [self._start_token] * 2:
+            prompt = prompt[1:]
+        return prompt
 
 
 def _tail(prompt: str) -> str:

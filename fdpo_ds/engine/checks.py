@@ -1,5 +1,6 @@
 """What is checked before a model scores anything, so that it never trains on wrong numbers."""
 
+from dataclasses import replace
 from typing import Any
 
 import deepspeed
@@ -11,8 +12,9 @@ from fdpo_ds.data.pack import build_pack
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.placement import Placement
+from fdpo_ds.engine.settings import MemorySettings
 from fdpo_ds.errors import UserError
-from fdpo_ds.model.families import causal_lm, context_limit
+from fdpo_ds.model.families import causal_lm, context_limit, is_quantized
 
 _TOLERANCE_NATS = {torch.float32: 0.002, torch.bfloat16: 0.25}
 """The mean gap a token. Well above rounding; attention that leaks between segments gives 2 on SmolLM2-135M."""
@@ -25,6 +27,18 @@ def check_deepspeed_file(file: DeepSpeedFile) -> None:
     except pydantic.ValidationError as error:
         problems = "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
         raise UserError(f"{file.name}: {problems}.") from None
+
+
+def check_quantization(model: Any, settings: MemorySettings, file: DeepSpeedFile) -> None:
+    if not is_quantized(model):
+        return
+    if settings.weight_placement == "sharded" or (file.stage == 3 and file.offloads("param")):
+        raise UserError(
+            "4-bit weights cannot be sharded or offloaded: each GPU holds all of them. "
+            "Use ds_configs/zero3.json or zero2.json, without --weight_placement sharded."
+        )
+    if not hasattr(model, "peft_config") and any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("4-bit weights can only be trained through LoRA. Set --lora_r above 0.")
 
 
 def check_lengths(model: Any, pairs: Pairs) -> None:
@@ -50,7 +64,7 @@ def check_packed_path(placement: Placement, pairs: Pairs) -> None:
     if not placement.scorer.is_packed:
         return
     sample = pairs[:3]
-    sample = Pairs(sample.tokens, sample.starts, np.minimum(sample.lengths, _SAMPLE_LENGTHS), sample.rows)
+    sample = replace(sample, lengths=np.minimum(sample.lengths, _SAMPLE_LENGTHS))
     pack = build_pack(sample, placement.setup.world.device)
     gap = (placement.forward(pack).logps - placement.forward(pack, own_forward=True).logps).abs().mean().item()
     if not gap <= _TOLERANCE_NATS[placement.scorer.dtype]:

@@ -16,7 +16,13 @@ from fdpo_ds.data.pack import Pack, build_pack, to_device
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.planning import plan_packs, scoring_rounds
 from fdpo_ds.engine import memory, zero
-from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths, check_packed_path, check_vocabulary
+from fdpo_ds.engine.checks import (
+    check_deepspeed_file,
+    check_lengths,
+    check_packed_path,
+    check_quantization,
+    check_vocabulary,
+)
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.export import export_model
 from fdpo_ds.engine.gathered import Gathered
@@ -28,7 +34,7 @@ from fdpo_ds.errors import UserError
 from fdpo_ds.model import liger
 from fdpo_ds.model.attention import attention_kernel
 from fdpo_ds.model.cpu_bfloat16 import fast_products
-from fdpo_ds.model.families import obstacle_to_packing
+from fdpo_ds.model.families import is_quantized, obstacle_to_packing
 from fdpo_ds.model.footprint import Footprint
 from fdpo_ds.model.scorer import Scorer, pair_ches, pair_logps
 from fdpo_ds.objective.loss import Objective
@@ -69,14 +75,18 @@ class PreferenceEngine:
         scorer = Scorer(
             model, self.world.device, dtype, is_packed=not obstacle and self.settings.scoring_path == "auto"
         )
-        gathers = not zero.is_sharded(model) and (
-            should_gather(self.settings, file, self._size, dtype, self.world)
-            or (file.stage < 3 and not self._size.trainable)
+        check_quantization(model, self.settings, file)
+        gathers = is_quantized(model) or (
+            not zero.is_sharded(model)
+            and (
+                should_gather(self.settings, file, self._size, dtype, self.world)
+                or (file.stage < 3 and not self._size.trainable)
+            )
         )
         setup = Setup(self.world, file, self.settings, self._size, total_steps)
         self.placement: Placement = Gathered(scorer, setup) if gathers else Sharded(scorer, setup)
         self.memory_plan: memory.MemoryPlan | None = None
-        self._is_checked = False
+        self._is_checked, self._is_padded = False, not scorer.is_packed
 
     def score(self, pairs: Pairs, progress: str | None = None) -> Tensor:
         """[pairs, 2] float32 log-probs on the CPU: chosen, then rejected. `progress` labels a progress bar."""
@@ -119,7 +129,9 @@ class PreferenceEngine:
         with self._products():
             for positions, pack in self._packs(pairs, plan.budget):
                 own = to_device(positions, device)
-                scored = self.placement.forward(pack, checkpointed_layers=plan.checkpointed_layers(pack.size))
+                scored = self.placement.forward(
+                    pack, checkpointed_layers=plan.checkpointed_layers(pack.size(self._is_padded))
+                )
                 own_logps = pair_logps(scored.logps, pack)[: len(own)]
                 losses = self.objective.losses(own_logps, references[own], counts[own])
                 # DeepSpeed averages over ranks, and the step is the mean over pairs.
@@ -166,9 +178,9 @@ class PreferenceEngine:
             "trainable_parameters": self._size.trainable,
         }
 
-    def save(self, folder: Path | str, tokenizer: Any = None) -> None:
-        """Writes a PEFT adapter or a safetensors model into a new folder."""
-        export_model(self.model, tokenizer, Path(folder), self.world)
+    def save(self, folder: Path | str, tokenizer: Any = None, card: str | None = None) -> None:
+        """Writes a PEFT adapter or a safetensors model into a new folder. `card` becomes its README.md."""
+        export_model(self.model, tokenizer, Path(folder), self.world, card)
 
     def close(self) -> None:
         """Frees the optimizer's state and DeepSpeed's hooks."""
@@ -195,7 +207,7 @@ class PreferenceEngine:
 
     def _packs(self, pairs: Pairs, budget: int) -> Iterator[tuple[np.ndarray, Pack]]:
         """This rank's packs, with their positions in `pairs`. A filler that keeps the rank in step has none."""
-        for positions in plan_packs(pairs, self.world.size, budget, self._size.cost)[self.world.rank]:
+        for positions in plan_packs(pairs, self.world.size, budget, self._size.cost, self._is_padded)[self.world.rank]:
             if positions or self.placement.in_lockstep:
                 members = pairs[positions] if positions else memory.made_up_pairs([2, 2, 2], 0)
                 yield np.array(positions, np.int64), build_pack(members, self.world.device)
@@ -209,7 +221,7 @@ class PreferenceEngine:
                 lambda: self.placement.forward(pack, checkpointed_layers=checkpointed_layers).logps
             )
             self.placement.backward(0 * logps.sum())
-        return kept / pack.size
+        return kept / pack.size(self._is_padded)
 
     def _fits(self, plan: memory.MemoryPlan, longest: list[int]) -> bool:
         fits = True
@@ -217,7 +229,9 @@ class PreferenceEngine:
             _ballast = torch.empty(self.placement.bytes_to_come, dtype=torch.uint8, device=self.world.device)
             for lengths in (longest, _PROBE_LENGTHS):
                 worst = memory.made_up_pairs(lengths, plan.budget)
-                self._rehearse(worst, plan.checkpointed_layers(int(worst.lengths.sum())))
+                own = max(plan_packs(worst, 1, plan.budget, self._size.cost, self._is_padded)[0], key=len)
+                size = build_pack(worst[own], self.world.device).size(self._is_padded)
+                self._rehearse(worst[own], plan.checkpointed_layers(size))
         except torch.OutOfMemoryError:
             if self.placement.in_lockstep:
                 # The other ranks are inside a collective, so there is no second try.

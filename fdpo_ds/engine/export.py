@@ -7,11 +7,10 @@ import deepspeed
 from torch import Tensor
 
 from fdpo_ds.engine.world import World
-from fdpo_ds.errors import UserError
-from fdpo_ds.storage import atomically
+from fdpo_ds.storage import atomically, refuse_to_overwrite
 
 
-def export_model(model: Any, tokenizer: Any, folder: Path, world: World) -> None:
+def export_model(model: Any, tokenizer: Any, folder: Path, world: World, card: str | None) -> None:
     """Called by every rank. The weights are those that the forward pass uses, in its dtype."""
     is_adapter = hasattr(model, "peft_config")
     # Under ZeRO-3 the model's own state_dict holds empty tensors. One copy a parameter keeps tied weights tied.
@@ -26,11 +25,12 @@ def export_model(model: Any, tokenizer: Any, folder: Path, world: World) -> None
         state[name] = copies[id(tensor)]
 
     def write() -> None:
-        if folder.exists() and any(folder.iterdir()):
-            raise UserError(f"{folder} is not empty, and a saved model is never overwritten. Choose another folder.")
+        refuse_to_overwrite(folder)
         with atomically(folder) as draft:
             model.save_pretrained(draft, state_dict=state, **({"save_embedding_layers": False} if is_adapter else {}))
             if tokenizer is not None:
                 tokenizer.save_pretrained(draft)
+            if card is not None:
+                (draft / "README.md").write_text(card, encoding="utf-8")
 
     world.on_first_rank(write)

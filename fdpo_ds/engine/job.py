@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fdpo_ds.data.holdout import hold_out, without_seen_prompts
 from fdpo_ds.data.pairs import Pairs
-from fdpo_ds.data.prepare import Account, load_pairs
-from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths
+from fdpo_ds.data.prepare import Prepared, load_usable_pairs
+from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths, check_quantization
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import EngineSettings, TrainSettings
 from fdpo_ds.errors import UserError
@@ -29,13 +30,16 @@ class Job:
     tokenizer: Any
     reference: ModelFiles
     reference_settings: EngineSettings
-    splits: dict[str, Pairs]
+    data: dict[str, Prepared]
     """train, and validation if there is one."""
-    accounts: dict[str, Account]
+
+    @property
+    def splits(self) -> dict[str, Pairs]:
+        return {role: data.pairs for role, data in self.data.items()}
 
     @property
     def reference_file(self) -> DeepSpeedFile:
-        return self.file.for_scoring(offload=self.reference != self.policy)
+        return self.file.for_scoring(offload=self.reference != self.policy and not self.reference.load_in_4bit)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -52,12 +56,7 @@ class Job:
 
     def keeping(self, positions: np.ndarray, reason: str) -> "Job":
         """With only these training pairs, and the others accounted for."""
-        pairs, account = self.splits["train"], self.accounts["train"]
-        dropped = [(row, reason) for row in np.delete(pairs.rows, positions).tolist()]
-        account = replace(account, kept=len(positions), skipped=account.skipped + dropped)
-        return replace(
-            self, splits=self.splits | {"train": pairs[positions]}, accounts=self.accounts | {"train": account}
-        )
+        return replace(self, data=self.data | {"train": self.data["train"].keeping(positions, reason)})
 
 
 def prepare_job(settings: TrainSettings, ranks: int) -> Job:
@@ -65,9 +64,10 @@ def prepare_job(settings: TrainSettings, ranks: int) -> Job:
     settings = file.reconcile(settings, ranks)
     check_deepspeed_file(file)
     get_divergence(settings.divergence)
-    policy = find_model(settings.model_name_or_path or "")
+    policy = find_model(settings.model_name_or_path or "", settings)
     tokenizer, outline = policy.load_tokenizer(), outline_model(policy, settings)
-    reference = find_model(settings.ref_model_name_or_path) if settings.ref_model_name_or_path else policy
+    check_quantization(outline, settings, file)
+    reference = find_model(settings.ref_model_name_or_path, settings) if settings.ref_model_name_or_path else policy
     if (
         reference != policy
         and reference.has_tokenizer
@@ -78,17 +78,29 @@ def prepare_job(settings: TrainSettings, ranks: int) -> Job:
             "so their log-probs cannot be compared. Choose a reference with the same tokenizer."
         )
 
-    splits, accounts = {}, {}
-    for role, split in {"train": settings.dataset_train_split, "validation": settings.validation_split}.items():
-        if split:
-            splits[role], accounts[role] = load_pairs(settings, split, tokenizer)
-            log.info("%s data: %s.", role.capitalize(), accounts[role].describe())
-            check_lengths(outline, splits[role])
+    data = _load_data(settings, tokenizer)
+    for role, prepared in data.items():
+        log.info("%s data: %s.", role.capitalize(), prepared.account.describe())
+        check_lengths(outline, prepared.pairs)
 
     # The reference takes the policy's path, or their rounding errors would not cancel.
     path = {"scoring_path": "plain"} if obstacle_to_packing(outline) else {}
     reference_settings = EngineSettings.parse(settings.given_for(EngineSettings) | path)
-    job = Job(settings, file, policy, tokenizer, reference, reference_settings, splits, accounts)
+    job = Job(settings, file, policy, tokenizer, reference, reference_settings, data)
     if not settings.drop_highest_ches:
         file.check_total_steps(job.total_steps)
     return job
+
+
+def _load_data(settings: TrainSettings, tokenizer: Any) -> dict[str, Prepared]:
+    train = load_usable_pairs(settings, settings.dataset_train_split, tokenizer)
+    if settings.validation_size:
+        train, validation = hold_out(train, settings.validation_size)
+    elif settings.validation_split:
+        named = load_usable_pairs(settings, settings.validation_split, tokenizer)
+        validation = without_seen_prompts(named, train) or named
+        if validation is named:
+            log.warning("Every validation prompt is a training prompt, so validation shows fit and not generalisation.")
+    else:
+        return {"train": train}
+    return {"train": train, "validation": validation}

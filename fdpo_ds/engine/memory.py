@@ -108,4 +108,10 @@ def made_up_pairs(lengths: list[int], tokens: int) -> Pairs:
     """Distinct pairs with these prompt and response lengths, about `tokens` in all, to try memory with."""
     count = max(1, math.floor(tokens / sum(lengths)))
     starts = np.arange(3 * count).reshape(count, 3)
-    return Pairs(np.zeros(3 * count + max(lengths), np.int32), starts, np.tile(lengths, (count, 1)), np.arange(count))
+    return Pairs(
+        np.zeros(3 * count + max(lengths), np.int32),
+        starts,
+        np.tile(lengths, (count, 1)),
+        np.arange(count),
+        starts[:, 0],
+    )

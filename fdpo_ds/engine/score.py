@@ -5,7 +5,7 @@ import logging
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fdpo_ds.data.prepare import load_pairs
+from fdpo_ds.data.prepare import load_usable_pairs
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.reference import reference_pass
 from fdpo_ds.engine.settings import EngineSettings, ScoreSettings
@@ -20,12 +20,12 @@ def score(settings: ScoreSettings) -> None:
     world = World.join()
     file = DeepSpeedFile.read(settings.deepspeed)
     settings = file.reconcile(settings, world.size)
-    files = find_model(settings.model_name_or_path or "")
-    pairs, account = load_pairs(settings, settings.dataset_train_split, files.load_tokenizer())
-    log.info("Data: %s.", account.describe())
+    files = find_model(settings.model_name_or_path or "", settings)
+    data = load_usable_pairs(settings, settings.dataset_train_split, files.load_tokenizer())
+    log.info("Data: %s.", data.account.describe())
     engine_settings = EngineSettings.parse(settings.given_for(EngineSettings))
     file = file.for_scoring(offload=False)
-    scored = reference_pass(files, {"all": pairs}, file, engine_settings, settings.cache_dir)["all"]
+    scored = reference_pass(files, {"all": data.pairs}, file, engine_settings, settings.cache_dir)["all"]
     if world.rank == 0:
         with atomically(settings.output) as draft:
             pq.write_table(pa.table(scored.columns(), metadata={"fdpo_ds.format": "scores/1"}), draft)

@@ -1,10 +1,10 @@
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from fdpo_ds.data.settings import DataSettings
-from fdpo_ds.model.settings import LoraSettings, ModelSettings, ScoringSettings
+from fdpo_ds.data.settings import DataSettings, PreviewSettings
+from fdpo_ds.model.settings import LoraSettings, ModelSettings, QuantizationSettings, ScoringSettings
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.schema import Settings
 from fdpo_ds.tracking.settings import DisplacementSettings, TrackingSettings
@@ -60,6 +60,8 @@ class RunSettings(Settings):
     """The reference model. Default: the model as it is before training."""
     dataset_test_split: str | None = None
     """The validation split, a slice or a file. Default: test if eval_steps is set, else no validation."""
+    validation_size: float | None = Field(None, gt=0)
+    """Hold out this many training pairs for validation or, if under 1, this share. Prompts are never split."""
     num_train_epochs: float = Field(1, gt=0)
     """Passes over the data."""
     max_steps: int = Field(-1, ge=-1)
@@ -73,9 +75,15 @@ class RunSettings(Settings):
     seed: int = Field(42, ge=0, lt=2**32)
     """Decides the order of the pairs, the adapter's start and the dropout."""
 
+    @model_validator(mode="after")
+    def _one_validation_set(self) -> Self:
+        if self.validation_size and self.dataset_test_split:
+            raise ValueError("Give --validation_size or --dataset_test_split, not both")
+        return self
+
     @property
     def validation_split(self) -> str | None:
-        return self.dataset_test_split or ("test" if self.eval_steps else None)
+        return self.dataset_test_split or ("test" if self.eval_steps and not self.validation_size else None)
 
 
 class TrainSettings(
@@ -83,6 +91,7 @@ class TrainSettings(
     DisplacementSettings,
     LaunchSettings,
     EngineSettings,
+    QuantizationSettings,
     LoraSettings,
     RunSettings,
     DataSettings,
@@ -98,5 +107,11 @@ class OutputSettings(Settings):
     """The Parquet file to write."""
 
 
-class ScoreSettings(OutputSettings, LaunchSettings, MemorySettings, ScoringSettings, DataSettings, ModelSettings):
+class ScoreSettings(
+    OutputSettings, LaunchSettings, MemorySettings, QuantizationSettings, ScoringSettings, DataSettings, ModelSettings
+):
     """Write each pair's log-probs under a model to a Parquet file. This is the reference pass alone."""
+
+
+class DataCommandSettings(PreviewSettings, DataSettings, ModelSettings):
+    """Show what a run would train on: layout, lengths, cuts, skips and scored tokens. Loads no weights."""

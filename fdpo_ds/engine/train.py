@@ -41,7 +41,7 @@ def train(settings: TrainSettings) -> None:
         if settings.drop_highest_ches:
             kept = _lowest_ches(splits["train"], 1 - settings.drop_highest_ches)
             job, splits["train"] = job.keeping(kept, "high CHES"), splits["train"][kept]
-            log.info("Train data after the CHES filter: %s.", job.accounts["train"].describe())
+            log.info("Train data after the CHES filter: %s.", job.data["train"].account.describe())
         engine = start_engine(job.policy, job.file, settings, settings, settings.seed, job.total_steps)
         engine.fit_memory(job.splits["train"])
         log.info(_SUMMARY.format(**engine.facts()))
@@ -67,7 +67,8 @@ def train(settings: TrainSettings) -> None:
             metrics |= tracker.after_step(step)
             started = time.perf_counter()
             records.log_step(step, metrics)
-        engine.save(records.final, job.tokenizer)
+        card = records.model_card(job.policy.base_name, is_adapter=hasattr(engine.model, "peft_config"))
+        engine.save(records.final, job.tokenizer, card)
         engine.close()
         records.conclude()
 
@@ -79,11 +80,9 @@ def _lowest_ches(split: ScoredPairs, share: float) -> np.ndarray:
 
 def _describe(job: Job, records: RunRecords) -> None:
     settings = job.settings
-    for role, split in {"train": settings.dataset_train_split, "validation": settings.validation_split}.items():
-        if split:
-            records.add_data(
-                role, settings.dataset_name or "", split, job.splits[role].fingerprint(), job.accounts[role]
-            )
+    names = {"train": settings.dataset_train_split, "validation": settings.validation_split or "held out"}
+    for role, data in job.data.items():
+        records.add_data(role, settings.dataset_name, names[role], data)
     records.add_facts(
         {"reference_fingerprint": job.reference.fingerprint, "reference_is_initial_model": job.reference == job.policy}
     )

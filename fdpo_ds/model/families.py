@@ -16,8 +16,10 @@ class Family:
 
 FAMILIES = {
     "cohere": Family(logit_scale=lambda config: config.logit_scale),
+    "cohere2": Family(logit_scale=lambda config: config.logit_scale),
     "gemma": Family(),
     "gemma2": Family(),
+    "gemma3": Family(),
     "gemma3_text": Family(),
     "gpt2": Family(),
     "granite": Family(llama_blocks=True, logit_scale=lambda config: 1 / config.logits_scaling),
@@ -26,8 +28,10 @@ FAMILIES = {
     "mixtral": Family(),
     "olmo": Family(),
     "olmo2": Family(),
+    "olmoe": Family(),
     "phi3": Family(),
     "qwen2": Family(llama_blocks=True),
+    "qwen2_moe": Family(),
     "qwen3": Family(llama_blocks=True),
     "qwen3_moe": Family(),
 }
@@ -36,6 +40,10 @@ FAMILIES = {
 def causal_lm(model: Any) -> Any:
     """The transformers model inside a PEFT wrapper."""
     return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def is_quantized(model: Any) -> bool:
+    return getattr(causal_lm(model).config, "quantization_config", None) is not None
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
@@ -49,6 +57,10 @@ def obstacle_to_packing(model: Any) -> str | None:
     inner = causal_lm(model)
     if inner.config.model_type not in FAMILIES or not type(inner).__module__.startswith("transformers."):
         return f"{type(inner).__name__} is not known to be exact on packed rows"
+    if inner.config.model_type == "qwen2_moe" and inner.config.use_sliding_window:
+        return "its sliding window is only in its mask"
+    if getattr(inner.config.get_text_config(), "use_bidirectional_attention", False):
+        return "its attention is not causal"
     if type(inner.get_output_embeddings()) is not nn.Linear:
         return "the head is not a plain linear layer"
     return None

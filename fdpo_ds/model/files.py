@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from fdpo_ds.errors import UserError, first_line
-from fdpo_ds.storage import hash_files
+from fdpo_ds.model.settings import ModelSettings
+from fdpo_ds.storage import hash_files, hash_values
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHTS = (["model*.safetensors", "adapter_model.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
@@ -19,6 +20,8 @@ class ModelFiles:
     """The hub name or absolute path that an exported adapter points back to."""
     base: Path
     adapter: Path | None
+    settings: ModelSettings
+    load_in_4bit: bool = False
 
     @cached_property
     def fingerprint(self) -> str:
@@ -29,39 +32,60 @@ class ModelFiles:
         ]
         if self.adapter:
             files += sorted(self.adapter.glob("adapter_*.*"))
-        return hash_files(files)
+        files += sorted(self.base.glob("*.py")) if self.settings.trust_remote_code else []
+        return hash_values(hash_files(files), self.load_in_4bit)
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         folder = self.adapter if self.adapter and (self.adapter / "tokenizer_config.json").exists() else self.base
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.settings.trust_remote_code)
         except (OSError, ValueError) as error:
-            raise UserError(f"Cannot load the tokenizer of {self.base_name}: {first_line(error)}") from None
+            raise self.failure("tokenizer", error) from None
         # Without its files, transformers makes a tokenizer that knows only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise UserError(f"{self.base_name} has no tokenizer files. Save the tokenizer into the model's folder.")
+        if template := self.settings.chat_template_path:
+            try:
+                tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
+            except (OSError, ValueError) as error:
+                raise UserError(f"Cannot read --chat_template_path {template}: {first_line(error)}") from None
         return tokenizer
+
+    def failure(self, part: str, error: Exception) -> UserError:
+        if "trust_remote_code" in str(error):
+            return UserError(f"{self.base_name} needs its own Python code. If you trust it, pass --trust_remote_code.")
+        return UserError(f"Cannot load the {part} of {self.base_name}: {first_line(error)}")
 
     @property
     def has_tokenizer(self) -> bool:
         return any((folder / "tokenizer_config.json").exists() for folder in (self.base, self.adapter) if folder)
 
 
-def find_model(name: str) -> ModelFiles:
-    folder = _folder(name)
+def find_model(name: str, settings: ModelSettings | None = None, with_weights: bool = True) -> ModelFiles:
+    settings = settings or ModelSettings()
+    download = partial(
+        _folder, small_files=_SMALL_FILES + ["*.py"] * settings.trust_remote_code, with_weights=with_weights
+    )
+    folder = download(name)
     adapter = None
     if (folder / "adapter_config.json").exists():
         adapter, name = folder, json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
-        folder = adapter if (adapter / "config.json").exists() else _folder(name, f", the base of {adapter}")
+        folder = adapter if (adapter / "config.json").exists() else download(name, role=f", the base of {adapter}")
     if not (folder / "config.json").exists():
         hint = f" Did you mean {folder / 'final'}?" if (folder / "final").exists() else ""
         raise UserError(f"{name} holds no config.json or adapter_config.json, so it is not a model.{hint}")
-    return ModelFiles(str(folder) if Path(name).expanduser().is_dir() else name, folder, adapter)
+    return ModelFiles(
+        str(folder) if Path(name).expanduser().is_dir() else name,
+        folder,
+        adapter,
+        settings,
+        getattr(settings, "load_in_4bit", False),
+    )
 
 
-def _folder(name: str, role: str = "") -> Path:
+def _folder(name: str, small_files: list[str], with_weights: bool, role: str = "") -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -70,9 +94,9 @@ def _folder(name: str, role: str = "") -> Path:
 
     from huggingface_hub import snapshot_download
 
-    for weights in _WEIGHTS:
+    for weights in _WEIGHTS if with_weights else [[]]:
         try:
-            path = Path(snapshot_download(name, allow_patterns=_SMALL_FILES + weights))
+            path = Path(snapshot_download(name, allow_patterns=small_files + weights))
         except Exception as error:  # The hub's client raises a kind for each way to fail.
             raise UserError(
                 f"Cannot get the model {name}{role} ({type(error).__name__}). Check the name and the network; "

@@ -1,25 +1,36 @@
 """Building a model from its files, with the adapter that the settings ask for."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, Conv1D
 
 from fdpo_ds.errors import UserError, first_line, suggestion
+from fdpo_ds.model.families import decoder_layers
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.settings import LoraSettings
 
+_ALL_LINEAR = "all-linear"
 
-def load_model(files: ModelFiles, dtype: torch.dtype, lora: LoraSettings | None = None, seed: int = 0) -> Any:
-    """A policy to train or, without `lora`, a frozen model to score with."""
+
+def load_model(
+    files: ModelFiles,
+    dtype: torch.dtype,
+    lora: LoraSettings | None = None,
+    seed: int = 0,
+    device: torch.device | None = None,
+) -> Any:
+    """A policy to train or, without `lora`, a frozen model to score with. Only 4-bit weights need a `device`."""
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": files.settings.trust_remote_code}
+    if files.load_in_4bit:
+        options |= {"quantization_config": _four_bit(dtype), "device_map": {"": device or "cpu"}}
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            files.base, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UserError(f"Cannot load the weights of {files.base_name}: {first_line(error)}") from None
+        model, report = AutoModelForCausalLM.from_pretrained(files.base, output_loading_info=True, **options)
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise files.failure("weights", error) from None
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"{files.base_name} lacks {len(missing)} weights, such as {missing[0]}, which would be random. "
@@ -38,41 +49,71 @@ def load_model(files: ModelFiles, dtype: torch.dtype, lora: LoraSettings | None 
 
 def outline_model(files: ModelFiles, lora: LoraSettings | None = None) -> Any:
     """The same model without weights: enough to check settings and to plan memory, in a moment."""
-    try:
-        config = AutoConfig.from_pretrained(files.base, trust_remote_code=False)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{files.base_name} is not a causal language model that can be loaded: {first_line(error)}"
-        ) from None
+    trust = {"trust_remote_code": files.settings.trust_remote_code}
     with torch.device("meta"):
-        if files.adapter:
-            return get_peft_model(model, _saved_adapter(files, lora))
-        return _with_new_adapter(model, lora)
+        try:
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(files.base, **trust), **trust)
+        except (OSError, ValueError, ImportError) as error:
+            raise files.failure("causal language model", error) from None
+        model = get_peft_model(model, _saved_adapter(files, lora)) if files.adapter else _with_new_adapter(model, lora)
+    if files.load_in_4bit:
+        model.config.quantization_config = _four_bit(torch.bfloat16)
+    return model
+
+
+def _four_bit(dtype: torch.dtype) -> Any:
+    if find_spec("bitsandbytes") is None:
+        raise UserError("--load_in_4bit needs bitsandbytes: pip install '.[qlora]'.")
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
 
 
 def _with_new_adapter(model: Any, lora: LoraSettings | None) -> Any:
     if lora is None or lora.lora_r == 0:
         return model.requires_grad_(lora is not None)
-    targets = lora.lora_target_modules
     names = [name for name, _ in model.named_modules()]
-    for target in targets:
-        # PEFT is content if any one target matches.
-        if targets != ["all-linear"] and not any(f".{name}".endswith(f".{target}") for name in names):
-            endings = {name.rpartition(".")[2] for name in names}
-            raise UserError(f"--lora_target_modules: the model has no layer {target}.{suggestion(target, endings)}")
+    for setting in ("lora_target_modules", "lora_modules_to_save"):
+        # PEFT is content if any one of them matches.
+        for target in set(getattr(lora, setting)) - {_ALL_LINEAR}:
+            if not any(f".{name}".endswith(f".{target}") for name in names):
+                endings = {name.rpartition(".")[2] for name in names}
+                raise UserError(f"--{setting}: the model has no layer {target}.{suggestion(target, endings)}")
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.lora_r,
         lora_alpha=lora.lora_alpha,
         lora_dropout=lora.lora_dropout,
-        target_modules="all-linear" if targets == ["all-linear"] else targets,
+        target_modules=_targets(model, lora.lora_target_modules),
+        modules_to_save=lora.lora_modules_to_save or None,
     )
     try:
         return get_peft_model(model, config, autocast_adapter_dtype=False)
     except ValueError as error:
-        raise UserError(f"--lora_target_modules {' '.join(targets)}: {first_line(error)}") from None
+        raise UserError(f"--lora_target_modules {' '.join(lora.lora_target_modules)}: {first_line(error)}") from None
+
+
+def _targets(model: Any, targets: list[str]) -> list[str] | str:
+    """PEFT's all-linear cannot be combined with other layers, and would adapt a vision tower too."""
+    if _ALL_LINEAR not in targets:
+        return targets
+    if targets == [_ALL_LINEAR] and model.config.get_text_config() is model.config and not _unadaptable(model):
+        return _ALL_LINEAR
+    in_decoder = {module for layer in decoder_layers(model) for module in layer.modules()}
+    linear = [
+        name
+        for name, module in model.named_modules()
+        if module in in_decoder
+        and isinstance(module, torch.nn.Linear | Conv1D)
+        and not name.endswith(_unadaptable(model))
+    ]
+    return linear + [target for target in targets if target != _ALL_LINEAR]
+
+
+def _unadaptable(model: Any) -> tuple[str, ...]:
+    """Mamba's kernels read these layers' weights without calling them, so an adapter there would do nothing."""
+    is_mamba = any("mamba" in type(module).__name__.lower() for module in model.modules())
+    return (".out_proj", ".dt_proj") if is_mamba else ()
 
 
 def _saved_adapter(files: ModelFiles, lora: LoraSettings | None) -> Any:
@@ -87,7 +128,14 @@ def _saved_adapter(files: ModelFiles, lora: LoraSettings | None) -> Any:
             if getattr(lora, name) != saved[name]:
                 raise UserError(
                     f"--{name} {getattr(lora, name)} contradicts the adapter {files.adapter}, which has {saved[name]}. "
-                    "Training continues that adapter: drop the flag, or merge the adapter into its base first."
+                    "Training continues that adapter: drop the flag, or `fdpo merge` it first."
+                )
+        for name in lora.model_fields_set & {"lora_target_modules", "lora_modules_to_save"}:
+            own = set(getattr(config, name.removeprefix("lora_")) or [])
+            if set(getattr(lora, name)) not in (own, {_ALL_LINEAR}, set()):
+                raise UserError(
+                    f"--{name} cannot change the layers of the adapter {files.adapter}. "
+                    "Drop the flag, or `fdpo merge` it first."
                 )
         config.lora_dropout = lora.lora_dropout
     return config

@@ -73,7 +73,7 @@ class Scorer(nn.Module):
             family = FAMILIES[inner.config.model_type]
             softcap = getattr(inner.config, "final_logit_softcapping", None)
             self.head = FusedHead(inner.get_output_embeddings(), family.logit_scale(inner.config), softcap)
-            self._overrides = [(inner.config, "_attn_implementation_internal", attention.IMPLEMENTATION)]
+            self._overrides = [(inner.get_decoder().config, "_attn_implementation_internal", attention.IMPLEMENTATION)]
             self._overrides += [override for layer in self.layers for override in projection_overrides(layer)]
             if family.llama_blocks and liger.available(device):
                 self._overrides += liger.block_overrides(inner.get_decoder())

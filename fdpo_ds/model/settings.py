@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -19,6 +20,17 @@ class ModelSettings(Settings):
 
     model_name_or_path: str | None = None
     """A hub model, a model folder or a PEFT adapter."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    chat_template_path: Path | None = None
+    """A Jinja file to use in place of the model's chat template."""
+
+
+class QuantizationSettings(Settings):
+    """Quantization"""
+
+    load_in_4bit: bool = False
+    """QLoRA: hold the model's linear layers in 4-bit NF4, through bitsandbytes."""
 
 
 class LoraSettings(Settings):
@@ -32,6 +44,8 @@ class LoraSettings(Settings):
     """Dropout on the adapter's input during training. All other dropout is always off."""
     lora_target_modules: Names = Field(["all-linear"], min_length=1)
     """The layers to adapt, such as q_proj v_proj. all-linear is every linear layer of the decoder."""
+    lora_modules_to_save: Names = Field([])
+    """Layers to train in full beside the adapter, such as lm_head."""
 
 
 class ScoringSettings(Settings):
@@ -41,3 +55,12 @@ class ScoringSettings(Settings):
     """The weights' and activations' type. auto is bfloat16 on a GPU and float32 on a CPU."""
     scoring_path: Literal["auto", "plain"] = "auto"
     """plain uses the model's own forward pass on padded batches. auto does so only for models that need it."""
+
+
+class MergeSettings(ModelSettings):
+    """Merge an adapter into its base, giving one safetensors model."""
+
+    output_dir: Path
+    """A new folder for the model."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """bfloat16 halves the size, and rounds away any change under 0.4% of a weight, as most are at small rates."""

@@ -15,10 +15,11 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import fdpo_ds
-from fdpo_ds.data.prepare import Account
+from fdpo_ds.data.prepare import Prepared
 from fdpo_ds.errors import UserError
 from fdpo_ds.storage import atomically
 from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder
+from fdpo_ds.tracking.model_card import model_card
 from fdpo_ds.tracking.runs import RECORD_VERSION, RECORDS, Run
 from fdpo_ds.tracking.settings import TrackingSettings
 
@@ -35,12 +36,11 @@ _DISPLACEMENT = (
 )
 
 
-def _short(name: str) -> str:
+def _short(name: str, *others: str) -> str:
     """The last part of a path or hub name, or two where the last says nothing."""
     path = Path(name)
-    return (
-        f"{path.parent.name}/{path.name}".lstrip("/") if path.stem in ("final", "train", "test") else path.name or name
-    )
+    short = f"{path.parent.name}/{path.name}".lstrip("/") if path.stem in ("final", "train", "test") else path.name
+    return (short or name) + (f" and {len(others)} more" if others else "")
 
 
 def new_output_dir(label: str) -> Path:
@@ -98,27 +98,34 @@ class RunRecords:
         if settings.report_to == "mlflow":
             from fdpo_ds.tracking.mlflow_run import MlflowRun
 
-            model, data = _short(values["model_name_or_path"]), _short(values["dataset_name"])
+            model, data = _short(values["model_name_or_path"]), _short(*values["dataset_name"])
             name = "{divergence} β={beta:g} lr={learning_rate:g} seed={seed} {0}".format(model, **values)
             tags = {"divergence": values["divergence"], "model": model, "data": data}
             self._mlflow = MlflowRun(settings.run_name or name, tags | {"output_dir": str(self.folder.resolve())})
-            stated = {name: value for name, value in values.items() if value not in (None, "auto")}
+            stated = {name: value for name, value in values.items() if value not in (None, "auto", [], {})}
             self._mlflow.log_params(stated | {f"version.{package}": number for package, number in versions.items()})
         self._set_aside_unfinished()
         (self.folder / "skipped.jsonl").write_text("")
         self._record = {"format": RECORD_VERSION, "settings": values, "versions": versions, "facts": {}}
         self._record["mlflow_run_id"] = self._mlflow.id if self._mlflow else None
 
-    def add_data(self, role: str, name: str, split: str, fingerprint: str, account: Account) -> None:
+    def add_data(self, role: str, names: list[str], split: str, data: Prepared) -> None:
+        account, fingerprint = data.account, data.pairs.fingerprint()
         with (self.folder / "skipped.jsonl").open("a") as lines:
             lines.writelines(
                 json.dumps({"split": role, "row": row, "reason": why}) + "\n" for row, why in account.skipped
             )
-        facts = {"pairs": account.kept, "cut": account.cut, "skipped": len(account.skipped), "fingerprint": fingerprint}
+        facts: dict[str, Any] = {
+            "pairs": account.kept,
+            "cut": len(account.cut),
+            "skipped": len(account.skipped),
+            "fingerprint": fingerprint,
+        }
+        facts |= {"layout": account.layout, "prompt_format": account.prompt_format}
         self.add_facts({f"{role}_{fact}": value for fact, value in facts.items()})
         if self._mlflow:
             self._mlflow.log_data(
-                role, f"{_short(name)}: {_short(split)}", fingerprint, {"dataset": name, "split": split}
+                role, f"{_short(*names)}: {_short(split)}", fingerprint, {"dataset": ", ".join(names), "split": split}
             )
 
     def start_training(self, total_steps: int, facts: dict[str, Any]) -> None:
@@ -153,6 +160,9 @@ class RunRecords:
         if "displacement/train/mean" in metrics:
             self._displacement = {name.removeprefix("displacement/train/"): value for name, value in metrics.items()}
             self._upload()
+
+    def model_card(self, base_model: str, is_adapter: bool) -> str | None:
+        return model_card(self._record, base_model, is_adapter) if self._is_writer else None
 
     def conclude(self) -> None:
         """After the model is saved: the report, and the closing words."""

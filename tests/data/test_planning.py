@@ -20,8 +20,16 @@ def test_every_pair_is_planned_once_within_the_budget(seed):
     assert len({len(packs) for packs in plan}) == 1
     assert sorted(position for packs in plan for pack in packs for position in pack) == list(range(len(pairs)))
     for pack in (pack for packs in plan for pack in packs if pack):
-        largest_alone = max(build_pack(pairs[[position]], CPU).size for position in pack)
-        assert build_pack(pairs[pack], CPU).size <= max(budget, largest_alone)
+        largest_alone = max(build_pack(pairs[[position]], CPU).size() for position in pack)
+        assert build_pack(pairs[pack], CPU).size() <= max(budget, largest_alone)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_padded_batches_stay_within_the_budget_too(seed):
+    pairs = tiny.random_pairs(40, seed)
+    packs = [pack for packs in plan_packs(pairs, 2, 200, COST, is_padded=True) for pack in packs if pack]
+    assert sorted(position for pack in packs for position in pack) == list(range(40))
+    assert max(build_pack(pairs[pack], CPU).size(is_padded=True) for pack in packs) <= 200
 
 
 def test_ranks_are_balanced():

@@ -14,7 +14,8 @@ RECORDS = tiny.records(10)
 
 
 def load(name, tokenizer, split="train", **settings):
-    return prepare.load_pairs(DataSettings(dataset_name=str(name), **settings), split, tokenizer)
+    data = prepare.load_usable_pairs(DataSettings(dataset_name=name, **settings), split, tokenizer)
+    return data.pairs, data.account
 
 
 def write_folder(path):
@@ -109,3 +110,29 @@ def test_missing_file_and_split(data_file, tokenizer):
         load("missing.jsonl", tokenizer)
     with pytest.raises(UserError, match="no split 'test', only train"):
         load(data_file, tokenizer, "test")
+
+
+def test_several_files_are_numbered_through(tmp_path, tokenizer):
+    tiny.write_jsonl(tmp_path / "part1.jsonl", RECORDS[:4])
+    datasets.Dataset.from_list(RECORDS[4:]).to_parquet("part2.parquet")
+    for names in (["part1.jsonl", "part2.parquet"], "part*"):
+        pairs, _ = load(names, tokenizer)
+        assert (pairs.fingerprint(), pairs.rows.tolist()) == (
+            tokenize_pairs(RECORDS, tokenizer).fingerprint(),
+            list(range(10)),
+        )
+
+
+@pytest.mark.parametrize("pattern", ["{}.jsonl", "data/{}-00000-of-00001.jsonl"])
+def test_ultrafeedbacks_preference_splits_are_found(pattern, tmp_path, tokenizer):
+    (tmp_path / "set/data").mkdir(parents=True)
+    for split, count in {"train_prefs": 6, "train_sft": 9, "test_prefs": 2, "test_gen": 3}.items():
+        tiny.write_jsonl(tmp_path / "set" / pattern.format(split), RECORDS[:count])
+    assert [len(load("set", tokenizer, split)[0]) for split in ("train", "test", "train_prefs")] == [6, 2, 6]
+
+
+def test_too_many_skipped_rows_stop_the_run(tmp_path, tokenizer):
+    data = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "chosen": " b", "rejected": " b"}] * 3 + RECORDS[:2])
+    with pytest.raises(UserError, match=r"too little to train on: 2 pairs .* 3 skipped \(identical responses\)"):
+        load(data, tokenizer)
+    assert len(load(data, tokenizer, max_skipped_share=0.6)[0]) == 2

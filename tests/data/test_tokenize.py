@@ -72,10 +72,17 @@ def test_long_responses_are_cut_without_a_forged_end(tokenizer):
         {"prompt": "the cat", "chosen": " sat" * 20 + " on", "rejected": " sat" * 20},
     ]
     pairs = tokenize_pairs(records, tokenizer, max_length=8)
-    ((prompt, chosen, rejected),) = ids_of(pairs)
-    assert pairs.rows.tolist() == [0]
+    (prompt, chosen, rejected), cut_prompt = ids_of(pairs)
+    assert pairs.rows.tolist() == [0, 1]
     assert tokenizer.decode(prompt + chosen) == "the cat" + " sat" * 6
     assert tokenizer.decode(rejected) == " ran</s>"
+    assert list(map(tokenizer.decode, cut_prompt)) == [" sat" * 6, " on</s>", " ran</s>"]
+
+
+def test_a_cut_prompt_keeps_its_start_token():
+    record = {"prompt": "the cat " * 30 + "sat:", "chosen": " on a mat" * 9, "rejected": " far" * 20}
+    ((prompt, chosen, _),) = ids_of(tokenize_pairs([record], tiny.sentencepiece_tokenizer(), max_length=16))
+    assert (prompt[0], prompt.count(0), len(prompt), len(chosen)) == (0, 1, 12, 4)
 
 
 def test_a_malformed_row_is_named(tokenizer):

@@ -14,6 +14,7 @@ IDS = tiny.random_ids(7)
 LOCAL_AND_GLOBAL = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 PACKED = {
     "cohere": {"logit_scale": 0.5, "use_qk_norm": True},
+    "cohere2": {"logit_scale": 0.5, **LOCAL_AND_GLOBAL},
     "gemma": {"head_dim": 16},
     "gemma2": {"head_dim": 8, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 2.0, **LOCAL_AND_GLOBAL},
     "gemma3_text": {"head_dim": 8, **LOCAL_AND_GLOBAL},
@@ -24,14 +25,23 @@ PACKED = {
     "mixtral": {"num_local_experts": 4, "sliding_window": 5},
     "olmo": {"clip_qkv": 0.8},
     "olmo2": {},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "phi3": {"sliding_window": 5},
     "qwen2": {"use_sliding_window": True, **LOCAL_AND_GLOBAL},
+    "qwen2_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
     "qwen3": {"head_dim": 16},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
 PLAIN = {
     "bloom": {"num_key_value_heads": ..., "intermediate_size": ...},
     "mamba": {"num_attention_heads": ..., "num_key_value_heads": ..., "state_size": 4},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "sliding_window": 5},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 
 
@@ -57,7 +67,13 @@ def assert_exact(model, is_packed=True, **options):
 
 
 def test_every_packed_family_is_tested():
-    assert PACKED.keys() == FAMILIES.keys()
+    assert PACKED.keys() | {"gemma3"} == FAMILIES.keys()
+
+
+def test_gemma3_with_a_vision_tower():
+    model = tiny.gemma3_with_vision()
+    assert obstacle_to_packing(model) is None
+    assert_exact(model)
 
 
 @pytest.mark.parametrize("family", PACKED)

@@ -1,0 +1,85 @@
+"""A record's columns, whatever their case and spacing, and the labels in them."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from fdpo_ds.data.messages import read_messages
+from fdpo_ds.data.settings import LayoutSettings
+from fdpo_ds.errors import UserError
+
+TIE = "tie"
+
+
+class Unusable(Exception):
+    """A well-formed row that teaches nothing. The message is the reason."""
+
+
+@lru_cache(maxsize=1024)
+def column_key(name: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def named_columns(settings: LayoutSettings) -> list[str]:
+    names = [settings.chosen_column, settings.rejected_column, settings.label_column]
+    return [*settings.prompt_columns, *settings.response_columns, *filter(None, names)]
+
+
+class Row:
+    """Columns are taken out as they are used, so that what is left can be checked."""
+
+    def __init__(self, record: Any, settings: LayoutSettings) -> None:
+        if not isinstance(record, Mapping):
+            raise UserError(f"expected an object with a prompt and two responses, not {record!r:.40}.")
+        self.found = f"The columns are {', '.join(map(str, record))}."
+        self.left = {column_key(name): value for name, value in record.items()}
+        if len(self.left) < len(record):
+            raise UserError(f"two columns have the same name. {self.found}")
+        for name in named_columns(settings):
+            if column_key(name) not in self.left:
+                raise UserError(f"there is no column {name}. {self.found}")
+        for name in settings.ignore_columns:
+            self.left.pop(column_key(name), None)
+
+    def has(self, name: str) -> bool:
+        return self.left.get(name) not in (None, "", [], {})
+
+    def take(self, name: str) -> Any:
+        """Text, or messages."""
+        value = self.left.pop(column_key(name), None)
+        if value is None:
+            raise UserError(f"{name} has no value. Fill it in, or remove the row.")
+        return value if isinstance(value, str) else read_messages(value, name)
+
+    def take_text(self, name: str) -> str:
+        value = self.take(name) if self.has(column_key(name)) else ""
+        if not isinstance(value, str):
+            raise UserError(f"{name} must be text.")
+        return value
+
+
+def _label(value: Any) -> str:
+    return column_key(str(value)).removesuffix(".0")
+
+
+def winner_of(value: Any, settings: LayoutSettings) -> int:
+    label = _label(value)
+    if len(settings.label_values) == 1:
+        raise UserError("--label_values takes the first response's label, the second's, and then any for ties.")
+    labels = [_label(name) for name in settings.label_values or settings.response_columns]
+    if label in labels[:2]:
+        return labels.index(label)
+    if label in labels[2:] or label.startswith(TIE):
+        raise Unusable(TIE)
+    # model1 names response1, and b names response_b. A bare number could count from 0 or from 1.
+    mark = re.fullmatch(
+        r"(?:(?:model|response|answer|output)_?(\d)|(?:(?:model|response|answer|output)_?)?([ab]))", label
+    )
+    endings = [name[-1] for name in labels]
+    if mark and not settings.label_values and endings.count(mark[1] or mark[2]) == 1 and "0" not in endings:
+        return endings.index(mark[1] or mark[2])
+    raise UserError(
+        f"cannot tell which response {settings.label_column} = {value!r} means. Give --label_values FIRST SECOND, "
+        "followed by any labels for ties."
+    )

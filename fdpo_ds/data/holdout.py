@@ -1,0 +1,23 @@
+"""Keeping validation apart from training: no prompt is on both sides."""
+
+import numpy as np
+
+from fdpo_ds.data.prepare import Prepared
+from fdpo_ds.errors import UserError
+
+
+def hold_out(data: Prepared, size: float) -> tuple[Prepared, Prepared]:
+    """Training and validation pairs. A prompt's hash decides its side, so every seed gets the same validation."""
+    count = round(size * len(data.pairs)) if size < 1 else int(size)
+    is_held_out = data.pairs.prompts <= np.sort(data.pairs.prompts)[np.clip(count, 1, len(data.pairs)) - 1]
+    if is_held_out.all():
+        raise UserError(
+            f"--validation_size {size:g} leaves nothing of {len(data.pairs):,} pairs to train on. Lower it."
+        )
+    return data.keeping(~is_held_out), data.keeping(is_held_out).without_skipped()
+
+
+def without_seen_prompts(validation: Prepared, train: Prepared) -> Prepared | None:
+    """None if every prompt is a training prompt, which only happens on purpose."""
+    is_new = ~np.isin(validation.pairs.prompts, train.pairs.prompts)
+    return validation.keeping(is_new, "prompt is in the training data") if is_new.any() else None

@@ -1,0 +1,37 @@
+"""`fdpo merge`: an adapter and its base as one safetensors model."""
+
+import logging
+
+import torch
+
+from fdpo_ds.errors import UserError
+from fdpo_ds.model.files import find_model
+from fdpo_ds.model.loading import load_model
+from fdpo_ds.model.settings import MergeSettings
+from fdpo_ds.storage import atomically, refuse_to_overwrite
+
+log = logging.getLogger(__name__)
+
+
+def merge(settings: MergeSettings) -> None:
+    refuse_to_overwrite(settings.output_dir)
+    files = find_model(settings.model_name_or_path or "", settings)
+    if files.adapter is None:
+        raise UserError(f"{settings.model_name_or_path} is a whole model already. Give an adapter, such as RUN/final.")
+    tokenizer, adapted = files.load_tokenizer(), load_model(files, torch.float32)
+    base = adapted.get_base_model()
+    ends = base.get_input_embeddings(), base.get_output_embeddings()
+    if base.config.tie_word_embeddings and any(list(end.children()) for end in ends):
+        # Only one of the two was adapted, and merging into a shared weight would change both.
+        head = getattr(ends[1], "base_layer", None) or getattr(ends[1], "original_module", ends[1])
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        base.config.tie_word_embeddings = False
+    model = adapted.merge_and_unload(safe_merge=True).to(getattr(torch, settings.dtype))
+    with atomically(settings.output_dir) as draft:
+        model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        if (card := files.adapter / "README.md").exists():
+            draft.joinpath(card.name).write_text(
+                card.read_text().replace("library_name: peft", "library_name: transformers")
+            )
+    log.info("Wrote %s.", settings.output_dir)

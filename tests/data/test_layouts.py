@@ -1,0 +1,222 @@
+import json
+
+import pytest
+
+from fdpo_ds import UserError
+from fdpo_ds.data.columns import Unusable
+from fdpo_ds.data.layouts import read_comparison
+from fdpo_ds.data.settings import TokenSettings
+
+
+def say(role, content):
+    return {"role": role, "content": content}
+
+
+def read(record, **settings):
+    found = read_comparison(record, TokenSettings(**settings))
+    return found.prompt, found.chosen, found.rejected
+
+
+SYSTEM, FIRST, REPLY, ASK = (
+    say("system", "Be brief."),
+    say("user", "Hi"),
+    say("assistant", "Hello"),
+    say("user", "2+2?"),
+)
+GOOD, BAD = say("assistant", "4"), say("assistant", "5")
+HISTORY = [SYSTEM, FIRST, REPLY, ASK]
+SIDES = {"chosen": "4", "rejected": "5"}
+SHAREGPT = [
+    {"from": who, "value": turn["content"]}
+    for who, turn in zip(["system", "human", "gpt", "human"], HISTORY, strict=True)
+]
+TYPED = [
+    say(turn["role"], [{"type": "text", "text": turn["content"][:1]}, {"type": "text", "text": turn["content"][1:]}])
+    for turn in HISTORY
+]
+
+
+@pytest.mark.parametrize(
+    ("layout", "record"),
+    [
+        ("TRL conversational", {"prompt": HISTORY, "chosen": [GOOD], "rejected": [BAD]}),
+        ("TRL conversational", {" Prompt": HISTORY, "CHOSEN ": [*HISTORY, GOOD], "Rejected": [*HISTORY, BAD]}),
+        ("TRL conversational", {"prompt": TYPED, "chosen": [GOOD | {"tool_calls": None}], "rejected": [BAD]}),
+        ("TRL implicit prompt", {"chosen": [*HISTORY, GOOD], "rejected": [*HISTORY, BAD], "score_chosen": 9.0}),
+        (
+            "UltraFeedback Binarized",
+            {
+                "prompt": "2+2?",
+                "prompt_id": "ab",
+                "chosen": [*HISTORY, GOOD],
+                "rejected": [*HISTORY, BAD],
+                "messages": [*HISTORY, GOOD],
+            },
+        ),
+        (
+            "Alpaca",
+            {
+                "instruction": "2+2?",
+                "input": "",
+                "system": "Be brief.",
+                "history": [["Hi", "Hello"]],
+                "output": "x",
+                **SIDES,
+            },
+        ),
+        (
+            "ShareGPT",
+            {
+                "conversations": SHAREGPT,
+                "chosen": {"from": "gpt", "value": "4"},
+                "rejected": {"from": "gpt", "value": "5"},
+            },
+        ),
+        ("ShareGPT", {"conversations": SHAREGPT[1:], "system": "Be brief.", **SIDES}),
+        (
+            "chosen_messages and rejected_messages",
+            {"chosen_messages": [*TYPED, GOOD], "rejected_messages": [*TYPED, BAD]},
+        ),
+        (
+            "OpenAI DPO",
+            {"input": {"messages": HISTORY, "tools": []}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+        ),
+        ("messages and rejected_response", {"messages": [*HISTORY, GOOD], "rejected_response": "5"}),
+        ("messages and rejected_response", {"messages": [*HISTORY, GOOD], "rejected_messages": [*HISTORY, BAD]}),
+    ],
+)
+def test_every_chat_layout_gives_the_same_conversation(layout, record):
+    before = json.dumps(record)
+    assert read(record) == (HISTORY, GOOD, BAD)
+    assert read_comparison(record, TokenSettings()).layout == layout
+    assert json.dumps(record) == before
+
+
+@pytest.mark.parametrize(
+    ("record", "settings", "prompt"),
+    [
+        ({"system": "Be brief.", "question": "2+2?"}, {}, [SYSTEM, ASK]),
+        ({"system": "", "question": "2+2?"}, {}, [ASK]),
+        ({"system": "Be brief.", "prompt": "2+2?"}, {}, [SYSTEM, ASK]),
+        ({"system": "Be brief.", "input": "2+2?"}, {}, [SYSTEM, ASK]),
+        ({"instruction": "Add.", "input": "2+2"}, {}, [say("user", "Add.\n2+2")]),
+        ({"prompt": "2+2?"}, {"wrap_as_chat": True}, [ASK]),
+        ({"prompt": "2+2?", "question": "2+2?", "id": "x"}, {}, "2+2?"),
+        ({"context": "Sums.", "question": "2+2?"}, {"prompt_columns": ["context", "Question"]}, "Sums.\n\n2+2?"),
+        ({"context": "Sums.", "prompt": "2+2?"}, {"ignore_columns": ["context"]}, "2+2?"),
+    ],
+)
+def test_prompts_from_text_columns(record, settings, prompt):
+    assert read(record | SIDES, **settings)[0] == prompt
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected", "prompt"),
+    [
+        ("The sky is blue.", "The sky is black.", "The sky is"),
+        ("The sky is blue", "The sky is blue and wide", "The sky is"),
+        ("The sky is\n\nblue", "The sky is\n\nred", "The sky is"),
+        ("天空是蓝色的", "天空是绿色的", "天空是"),
+        (
+            "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Sky?\n\nAssistant: It is blue.",
+            "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Sky?\n\nAssistant: It is black.",
+            "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Sky?\n\nAssistant:",
+        ),
+        (
+            "\n\nHuman: Hi\n\nAssistant: A\n\nHuman: B\n\nAssistant: C",
+            "\n\nHuman: Hi\n\nAssistant: Ah",
+            "\n\nHuman: Hi\n\nAssistant:",
+        ),
+    ],
+)
+def test_a_shared_start_is_never_split_inside_a_word(chosen, rejected, prompt):
+    assert read({"chosen": chosen, "rejected": rejected}) == (
+        prompt,
+        chosen.removeprefix(prompt),
+        rejected.removeprefix(prompt),
+    )
+
+
+def test_a_transcript_as_chat():
+    start = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: 2+2?\n\nAssistant: "
+    assert read({"chosen": start + "4", "rejected": start + "5"}, wrap_as_chat=True) == (HISTORY[1:], GOOD, BAD)
+
+
+def test_tools_and_template_arguments_are_kept():
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    call = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 2}'}}],
+    }
+    record = {
+        "prompt": [ASK],
+        "chosen": [call],
+        "rejected": [BAD],
+        "tools": json.dumps(tools),
+        "chat_template_kwargs": {"a": 1},
+    }
+    found = read_comparison(record, TokenSettings(chat_template_kwargs='{"a": 0, "b": 2}'))
+    assert found.template_arguments == {"a": 1, "b": 2, "tools": tools}
+    assert found.chosen["tool_calls"] == [{"function": {"name": "add", "arguments": {"a": 2}}}]
+
+
+LABELLED = {"prompt_columns": ["text"], "response_columns": ["response1", "response2"], "label_column": "human"}
+
+
+@pytest.mark.parametrize(
+    ("label", "values", "winner"),
+    [
+        ("model1", [], "A"),
+        ("Model2", [], "B"),
+        ("response2", [], "B"),
+        (0, [0, 1], "A"),
+        ("1.0", [0, 1], "B"),
+        (1, [1, 2, 0], "A"),
+    ],
+)
+def test_labels(label, values, winner):
+    record = {"text": "Pick", "response1": "A", "response2": "B", "human": label}
+    assert read(record, label_values=values, **LABELLED)[1] == winner
+
+
+@pytest.mark.parametrize(
+    ("record", "settings", "reason"),
+    [
+        ({"text": "?", "response1": "A", "response2": "B", "human": "TIE"}, LABELLED, "tie"),
+        ({"text": "?", "response1": "A", "response2": "B", "human": 0}, LABELLED | {"label_values": [1, 2, 0]}, "tie"),
+        ({"prompt": "", **SIDES}, {}, "empty prompt"),
+        ({"prompt": [ASK], "chosen": [say("assistant", " ")], "rejected": [BAD]}, {}, "empty response"),
+        ({"chosen": [ASK, GOOD], "rejected": [FIRST, BAD]}, {}, "differ before their last turn"),
+        ({"chosen": [FIRST, REPLY, ASK], "rejected": [FIRST, REPLY, FIRST]}, {}, "not the assistant's"),
+        ({"chosen": "Four", "rejected": "Five"}, {}, "no shared start"),
+    ],
+)
+def test_unusable_rows(record, settings, reason):
+    with pytest.raises(Unusable, match=reason):
+        read(record, **settings)
+
+
+@pytest.mark.parametrize(
+    ("record", "settings", "message"),
+    [
+        ({"q": "?", "good": "a", "bad": "b"}, {}, "The columns are q, good, bad. Name them"),
+        ({"prompt": "?", "context": "Sums.", **SIDES}, {}, "context looks like part of the prompt"),
+        ({"prompt": "?", "instruction": "Add.", **SIDES}, {}, "instruction looks like part of the prompt"),
+        ({"prompt": "?", "images": ["a.png"], **SIDES}, {}, "images looks like part of the prompt"),
+        ({"prompt": [SYSTEM, ASK], "system": "Be long.", **SIDES}, {}, "system looks like part of the prompt"),
+        ({"src": "What is the sky?", "chosen": "It is blue", "rejected": "It is red"}, {}, "whether src is the prompt"),
+        ({"prompt": "Other", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, {}, "different prompts"),
+        ({"prompt": "?", "chosen_response": "a", "rejected_response": "b", **SIDES}, {}, "both chosen/rejected and"),
+        ({"prompt": "?", "Prompt": "!", **SIDES}, {}, "same name"),
+        ({"prompt": None, **SIDES}, {}, "prompt has no value"),
+        ({"prompt": "?", "chosen": 1, "rejected": 0}, {}, "chosen must be text"),
+        ({"prompt": [say("user", [{"type": "image"}])], **SIDES}, {}, "not text"),
+        ({"prompt": [say("narrator", "x")], **SIDES}, {}, "role 'narrator'"),
+        ({"prompt": "?", **SIDES}, {"chosen_column": "best"}, "no column best"),
+        ({"text": "?", "response1": "A", "response2": "B", "human": 1}, LABELLED, "Give --label_values"),
+    ],
+)
+def test_unknown_and_ambiguous_rows_are_errors(record, settings, message):
+    with pytest.raises(UserError, match=message):
+        read(record, **settings)

@@ -1,0 +1,115 @@
+"""Each kind of chat template, with each kind of tokenizer."""
+
+import pytest
+
+from fdpo_ds import UserError, tokenize_pairs
+from tests import tiny
+
+HEADER = "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+THOUGHT = "<think>\nthe cat\n</think>\n\n"
+
+
+def template(body="{{ m.content }}", end="</s>\n", tail=HEADER):
+    return "<s>{% for m in messages %}<|{{ m.role }}|>\n" + body + end + "{% endfor %}" + tail
+
+
+WITHOUT_THOUGHT = "{{ m.content.split('</think>')[-1].lstrip() }}"
+CASES = {
+    "plain": (template(), "far away", "far away</s>\n"),
+    "already terminated": (template(), "far away</s>", "far away</s>\n"),
+    "leading line break": (template(), "\n\nfar", "\n\nfar</s>\n"),
+    "no terminator": (template(end="\n"), "far", "far\n</s>"),
+    "two terminators": (
+        template(end="<|end|>\n", tail="{% if add_generation_prompt %}<|assistant|>\n{% else %}</s>{% endif %}"),
+        "far",
+        "far<|end|>",
+    ),
+    "header always added": (template(end="</s>", tail="<|assistant|>{{ '\\n' }}"), "far", "far</s>"),
+    "adds an empty thought": (
+        template("{% if loop.last and m.role == 'assistant' %}<think>\n\n</think>\n\n{% endif %}{{ m.content }}"),
+        "far",
+        "<think>\n\n</think>\n\nfar</s>\n",
+    ),
+    "opens a thought and strips it later": (
+        template(WITHOUT_THOUGHT, tail="{% if add_generation_prompt %}<|assistant|>\n<think>\n{% endif %}"),
+        THOUGHT + "far",
+        "the cat\n</think>\n\nfar</s>\n",
+    ),
+    "strips thoughts": (template(WITHOUT_THOUGHT), THOUGHT + "far", THOUGHT + "far</s>\n"),
+    "rewrites earlier turns": (
+        template("{% if loop.last and m.role == 'user' %}Last: {% endif %}{{ m.content }}"),
+        "far",
+        "far</s>\n",
+    ),
+    "doubles the start": ("<s>" + template(), "far", "far</s>\n"),
+}
+HISTORY = [
+    {"role": "user", "content": "a cat"},
+    {"role": "assistant", "content": THOUGHT + "sat"},
+    {"role": "user", "content": "and then"},
+]
+
+
+def with_template(make_tokenizer, text):
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|end|>"]})
+    tokenizer.chat_template = text
+    return tokenizer
+
+
+@pytest.mark.parametrize("make_tokenizer", [tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer])
+@pytest.mark.parametrize("case", CASES)
+def test_the_prompt_is_that_of_inference_and_the_response_is_whole(case, make_tokenizer):
+    text, response, scored = CASES[case]
+    tokenizer = with_template(make_tokenizer, text)
+    prompt, chosen, _ = (
+        ids.tolist()
+        for ids in tokenize_pairs([{"prompt": HISTORY, "chosen": response, "rejected": "home"}], tokenizer).ids(0)
+    )
+    at_inference = tokenizer.apply_chat_template(HISTORY, add_generation_prompt=True)["input_ids"]
+    assert prompt == at_inference[case == "doubles the start" :]
+    assert prompt.count(tokenizer.bos_token_id) == 1
+    assert tokenizer.decode(prompt + chosen) == tokenizer.decode(prompt) + scored
+    assert sum(token in tokenizer.all_special_ids for token in chosen) == 1
+
+
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 2}'}}]}
+
+
+def test_tools_and_arguments_reach_the_template():
+    body = "{{ m.content }}{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    tokenizer = with_template(tiny.byte_level_tokenizer, "{{ tools | tojson }}{{ mood }}" + template(body))
+    record = {"prompt": HISTORY[:1], "chosen": [CALL], "rejected": "no", "tools": [{"name": "add"}]}
+    prompt, chosen, _ = map(
+        tokenizer.decode, tokenize_pairs([record], tokenizer, chat_template_kwargs={"mood": "calm"}).ids(0)
+    )
+    assert prompt.startswith('[{"name": "add"}]calm')
+    assert chosen == '{"name": "add", "arguments": {"a": 2}}</s>\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "changes", "message"),
+    [
+        (template(), {"tools": [{"name": "add"}]}, "no place for tools"),
+        (template(), {"chosen": [CALL]}, "no place for tool_calls"),
+        (
+            template("{% if m.role != 'system' %}{{ m.content }}{% endif %}"),
+            {"system": "Be brief."},
+            "no place for a system message",
+        ),
+        ("{{ raise_exception('Roles must alternate') }}", {}, "Row 0: .*Roles must alternate"),
+        (None, {}, "needs a chat template"),
+        (template(), {"chosen": "half \ud83d"}, "half a character"),
+    ],
+)
+def test_what_a_template_would_drop_is_an_error(text, changes, message):
+    record = {"prompt": HISTORY[:1], "chosen": "far", "rejected": "home"} | changes
+    with pytest.raises(UserError, match=message):
+        tokenize_pairs([record], with_template(tiny.byte_level_tokenizer, text))
+
+
+def test_plain_text_and_chat_are_not_mixed(tokenizer):
+    records = [*tiny.records(1), {"prompt": HISTORY[:1], "chosen": "far", "rejected": "home"}]
+    with pytest.raises(UserError, match=r"Row 1: .*--wrap_as_chat"):
+        tokenize_pairs(records, tokenizer)
+    assert len(tokenize_pairs(records, tokenizer, wrap_as_chat=True)) == 2

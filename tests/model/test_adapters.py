@@ -1,0 +1,162 @@
+"""LoRA beyond the decoder, 4-bit bases, merging, model cards and remote code."""
+
+import json
+import re
+import textwrap
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import yaml
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from fdpo_ds import UserError
+from fdpo_ds.model.files import find_model
+from fdpo_ds.model.loading import outline_model
+from fdpo_ds.model.settings import LoraSettings
+from tests import plain, tiny
+from tests.model.test_scorer import PLAIN
+from tests.ranks import RankError, fdpo
+
+
+@pytest.fixture
+def common(model_dir, data_file):
+    options = {"model_name_or_path": model_dir, "dataset_name": data_file, "output_dir": "out", "report_to": "none"}
+    return options | {"learning_rate": 3e-3, "max_steps": 2, "dataset_test_split": "train", "track_pairs": 0}
+
+
+@pytest.fixture
+def ids(tokenizer):
+    return plain.tokenize(tokenizer, tiny.records(11))
+
+
+@torch.no_grad()
+def assert_is_the_trained_model(model, ids, tolerance=1e-4):
+    first, last = tiny.read_jsonl("out/metrics.jsonl")
+    assert first["logratios/chosen"] == pytest.approx(0, abs=1e-4)
+    assert abs(last["eval_logratios/chosen"]) > 0.02
+    assert plain.logps(model, ids).mean(0).tolist() == pytest.approx(
+        [last["eval_logps/chosen"], last["eval_logps/rejected"]], abs=tolerance
+    )
+
+
+@pytest.mark.parametrize("placement", ["gathered", "sharded"])
+@pytest.mark.parametrize(
+    ("settings", "tied", "trained"),
+    [
+        ({"lora_target_modules": "all-linear,lm_head"}, True, "lm_head.lora_B"),
+        ({"lora_modules_to_save": "lm_head,norm"}, True, "model.lm_head.weight"),
+        ({"lora_modules_to_save": "embed_tokens"}, False, "embed_tokens.weight"),
+    ],
+)
+def test_beyond_the_decoder_and_merged(placement, settings, tied, trained, common, ids, tmp_path):
+    base = tiny.save_model(tmp_path / "base", tie_word_embeddings=tied)
+    fdpo("train", ranks=2, weight_placement=placement, **common | settings | {"model_name_or_path": base})
+    assert trained.encode() in Path("out/final/adapter_model.safetensors").read_bytes()
+    assert_is_the_trained_model(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), "out/final"), ids)
+    fdpo("merge", model_name_or_path="out/final", output_dir="merged")
+    assert not Path("merged/adapter_config.json").exists()
+    assert_is_the_trained_model(AutoModelForCausalLM.from_pretrained("merged"), ids)
+
+
+@pytest.mark.parametrize("placement", ["gathered", "sharded"])
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [("mixtral", {"num_local_experts": 8}), ("mamba", PLAIN["mamba"]), ("gpt_oss", PLAIN["gpt_oss"])],
+)
+def test_lora_on_other_architectures(placement, family, shape, common, ids, tmp_path):
+    base = tiny.save_model(tmp_path / "base", family, **shape)
+    fdpo("train", ranks=2, weight_placement=placement, max_tokens_per_pack=30, **common | {"model_name_or_path": base})
+    assert_is_the_trained_model(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), "out/final"), ids)
+
+
+def test_a_vision_tower_gets_no_adapter():
+    tiny.gemma3_with_vision().save_pretrained("base")
+    names = [
+        name
+        for name, weight in outline_model(find_model("base"), LoraSettings()).named_parameters()
+        if weight.requires_grad
+    ]
+    assert len(names) == 2 * 7 * 2
+    assert all("language_model" in name for name in names)
+
+
+def test_qlora(common, ids, tmp_path):
+    base = tiny.save_model(tmp_path / "base", hidden_size=64, intermediate_size=128)
+    common |= {"model_name_or_path": base}
+    fdpo("train", ranks=2, load_in_4bit=True, deepspeed=tiny.ROOT / "ds_configs/zero2.json", **common)
+    four_bit = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    quantized = AutoModelForCausalLM.from_pretrained(base, quantization_config=four_bit, device_map="cpu")
+    assert_is_the_trained_model(PeftModel.from_pretrained(quantized, "out/final").train(), ids, tolerance=1e-3)
+    # The unquantized model must not get the quantized one's cached log-probs.
+    fdpo("score", model_name_or_path=base, dataset_name=common["dataset_name"], output="s.parquet")
+    assert (
+        abs(
+            pd.read_parquet("s.parquet")["chosen_logp"].mean() - tiny.read_jsonl("out/metrics.jsonl")[0]["logps/chosen"]
+        )
+        > 0.01
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"deepspeed": tiny.ROOT / "ds_configs/zero3_offload.json"}, "cannot be sharded or offloaded"),
+        ({"lora_r": 0}, "only be trained through LoRA"),
+    ],
+)
+def test_qlora_is_refused_where_it_cannot_work(settings, message, common):
+    with pytest.raises(RankError, match=f"Error: .*{message}"):
+        fdpo("train", load_in_4bit=True, **common | settings)
+
+
+def test_the_model_cards_recipe_repeats_the_run(common):
+    fdpo("train", beta=0.07, **common)
+    card = Path("out/final/README.md").read_text()
+    assert yaml.safe_load(card.split("---")[1])["library_name"] == "peft"
+    Path("again.yaml").write_text(textwrap.dedent("".join(re.findall(r"^    .*\n", card, re.M))))
+    fdpo("train", config="again.yaml", output_dir="again", report_to="none")
+    assert len({Path(run, "final/adapter_model.safetensors").read_bytes() for run in ("out", "again")}) == 1
+
+
+REMOTE_CODE = """
+import pathlib
+from transformers import LlamaConfig, LlamaForCausalLM
+pathlib.Path("code_ran").touch()
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_remote_code_runs_only_when_asked_for(common, tmp_path, monkeypatch, capsys):
+    base = tiny.save_model(tmp_path / "base")
+    (base / "own.py").write_text(REMOTE_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    (base / "config.json").write_text(
+        json.dumps(json.loads((base / "config.json").read_text()) | {"model_type": "own", "auto_map": classes})
+    )
+    common |= {"model_name_or_path": base}
+    with pytest.raises(RankError, match=r"Error: .*pass --trust_remote_code"):
+        fdpo("train", **common)
+    assert not Path("code_ran").exists()
+    fdpo("train", trust_remote_code=True, **common)
+    assert Path("code_ran").exists()
+    assert "plain path" in capsys.readouterr().out
+
+
+def test_a_gated_model_gets_one_line(monkeypatch):
+    class GatedRepoError(OSError):
+        pass
+
+    def refuse(*_, **__):
+        raise GatedRepoError("401\nmany\nlines")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    with pytest.raises(
+        UserError, match=r"\ACannot get the model someone/gated \(GatedRepoError\)[^\n]*hf auth login`\.\Z"
+    ):
+        find_model("someone/gated")
