@@ -3,38 +3,53 @@
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from fdpo_ds import __version__
+from fdpo_ds import __version__, cluster
 from fdpo_ds.data.settings import DataSettings
 from fdpo_ds.demo import MODEL, as_demo
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import DataCommandSettings, ScoreSettings, TrainSettings
-from fdpo_ds.errors import UserError
+from fdpo_ds.errors import MEMORY_ADVICE, UserError, first_line
 from fdpo_ds.flags import Parser, add_flags, read_settings, shield_values
 from fdpo_ds.model.settings import MergeSettings
 from fdpo_ds.objective.settings import DivergenceSettings, SimplexSettings
 from fdpo_ds.schema import POSITIONAL, Settings
-from fdpo_ds.tracking.settings import ReportSettings
+from fdpo_ds.tracking.settings import ReportSettings, SyncSettings
 
 log = logging.getLogger("fdpo_ds")
 
+_MLFLOW_DEFAULTS = {
+    "MLFLOW_LOGGING_LEVEL": "WARNING",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # The address that it would print can hold a password.
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # Its own retries take minutes. A run keeps trying for as long as it lasts anyway.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+}
+
 
 def _train(settings: TrainSettings) -> None:
+    ranks = settings.world_size if settings.dry_run else int(os.environ.get("WORLD_SIZE", "1"))
     # Here as well as in the run, so that a contradiction shows at once, and the file wins over the demo's defaults.
-    settings = DeepSpeedFile.read(settings.deepspeed).reconcile(settings, int(os.environ.get("WORLD_SIZE", "1")))
+    settings = DeepSpeedFile.read(settings.deepspeed).reconcile(settings, ranks)
     if settings.model_name_or_path is None and not settings.dataset_name:
         log.info("No model and no data were given, so this is the demo: %s on a small bundled set of pairs.", MODEL)
         settings = as_demo(settings)
     _require(settings, "model_name_or_path", "dataset_name")
+    if settings.dry_run:
+        _lazily("engine.dry_run", "dry_run")(settings)
+        return
+    if settings.full_determinism:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     _prepare_libraries()
-    from fdpo_ds.engine.train import train
-
-    train(settings)
+    _lazily("engine.train", "train")(settings)
 
 
 def _score(settings: ScoreSettings) -> None:
@@ -86,6 +101,7 @@ COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
     "score": (ScoreSettings, _score),
     "data": (DataCommandSettings, _data),
     "merge": (MergeSettings, _merge),
+    "sync": (SyncSettings, _lazily("tracking.mlflow_run", "sync")),
     "report": (ReportSettings, _lazily("tracking.report", "report")),
     "divergence": (DivergenceSettings, _lazily("analysis", "divergence")),
     "simplex": (SimplexSettings, _lazily("analysis", "simplex")),
@@ -99,6 +115,7 @@ def _require(settings: Settings, *names: str) -> None:
 
 
 def _prepare_libraries() -> None:
+    cluster.StopSignal.listen()
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         # Packs differ in size, which would fragment fixed segments.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -119,20 +136,45 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         usage = f"%(prog)s {positional}[--config YAML] [--SETTING VALUE ...]"
         add_flags(commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False), settings)
-    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
-    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    for name, value in _MLFLOW_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
         arguments, unknown = parser.parse_known_args(shield_values(sys.argv[1:] if argv is None else argv))
+        if arguments.command in ("train", "score"):
+            cluster.adopt_slurm_ranks()
+        log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         settings, run = COMMANDS[arguments.command]
         run(read_settings(settings, arguments, unknown))
-    except (UserError, FloatingPointError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
+    except cluster.Stopped:
+        log.info("Stopped on a signal, with nothing lost. The same command continues from here.")
+        if os.environ.get("RANK", "0") == "0":
+            cluster.requeue_if_asked()
+        _leave_together()
+        raise SystemExit(cluster.STOPPED_EXIT_CODE) from None
+    except (UserError, OSError) as error:
+        _fail(f"Error: {error}", 2)
     except KeyboardInterrupt:
-        raise SystemExit(130) from None
-    finally:
-        distributed = sys.modules.get("torch.distributed")
-        if distributed and distributed.is_initialized() and sys.exception() is None:
-            distributed.destroy_process_group()
+        _fail("Interrupted.", 130)
+    except Exception as error:
+        if type(error).__name__ == "OutOfMemoryError":
+            _fail(f"Error: {first_line(error).partition(' GPU ')[0]} {MEMORY_ADVICE}", 2)
+        _fail(f"Rank {os.environ.get('RANK', '0')} failed:\n{traceback.format_exc()}", 1)
+    _leave_together()
+
+
+def _leave_together() -> None:
+    """A launcher ends all ranks when one exits with an error, so the others wait for the first to close its records."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_initialized():
+        distributed.barrier()
+        distributed.destroy_process_group()
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        # An orderly exit would wait for collectives that the other ranks may never join.
+        sys.stdout.flush()
+        os._exit(code)
+    raise SystemExit(code) from None

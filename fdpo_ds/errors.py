@@ -3,6 +3,11 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+MEMORY_ADVICE = (
+    "Lower --max_length or --max_tokens_per_pack, set --gradient_checkpointing true, use more GPUs, "
+    "or offload with ds_configs/zero3_offload.json."
+)
+
 
 class UserError(ValueError):
     """Bad input. The message names the file, row or setting, and the way out."""

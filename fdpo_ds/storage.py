@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,21 @@ def hash_values(*values: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())
 
 
+def publish(draft: Path, target: Path) -> None:
+    """Renames a file or folder once its bytes are on disk, so that a crash cannot leave it hollow."""
+    for path in [*draft.rglob("*"), draft]:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    draft.replace(target)
+
+
+def unused_path(stem: Path) -> Path:
+    return next(path for n in count(1) if not (path := stem.with_name(f"{stem.name}-{n}")).exists())
+
+
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
     """Yields a path to write a file or folder at; it becomes `target` only if the block succeeds."""
@@ -34,7 +50,7 @@ def atomically(target: Path) -> Iterator[Path]:
     draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
     try:
         yield draft
-        draft.replace(target)
+        publish(draft, target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         draft.unlink(missing_ok=True)

@@ -21,7 +21,9 @@ _TIME_LIMIT = 600
 
 
 class RankError(Exception):
-    pass
+    def __init__(self, output, code):
+        super().__init__(output)
+        self.code = code
 
 
 def free_port():
@@ -45,8 +47,8 @@ def _rank_main(environment, folder, outcome, function, args, kwargs):
         raise SystemExit(1) from None
 
 
-def on_ranks(count, function, *args, **kwargs):
-    """Each rank's result. Rank 0's output is printed, and a failing rank's is raised as a RankError."""
+def on_ranks(count, function, *args, wait_for_all=False, **kwargs):
+    """Each rank's result, with rank 0's output printed. As under a launcher, the first failure ends the others."""
     launcher = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with tempfile.TemporaryDirectory() as folder:
         outcomes = [Path(folder, f"{rank}.pt") for rank in range(count)]
@@ -58,16 +60,16 @@ def on_ranks(count, function, *args, **kwargs):
             processes[-1].start()
         try:
             deadline = time.monotonic() + _TIME_LIMIT
-            while (running := [p.sentinel for p in processes if p.is_alive()]) and not any(
-                p.exitcode for p in processes
-            ):
+            while running := [process.sentinel for process in processes if process.is_alive()]:
+                if any(process.exitcode for process in processes) and not wait_for_all:
+                    break
                 assert wait(running, deadline - time.monotonic()), "the ranks hang"
-            for process, outcome in zip(processes, outcomes, strict=True):
-                if process.exitcode:
-                    raise RankError(outcome.with_suffix(".log").read_text())
+            if codes := [process.exitcode for process in processes if process.exitcode]:
+                raise RankError("\n".join(outcome.with_suffix(".log").read_text() for outcome in outcomes), min(codes))
         finally:
             for process in processes:
                 process.kill()
+                process.join()
         print(outcomes[0].with_suffix(".log").read_text())
         return [torch.load(outcome, weights_only=False) for outcome in outcomes]
 

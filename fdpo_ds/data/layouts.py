@@ -46,6 +46,14 @@ class Comparison:
     rejected: Any
     template_arguments: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def echoes_prompt(self) -> bool:
+        """Both responses hold the prompt again. One row may do that by chance; a whole file is whole texts."""
+        prompt = (self.prompt if isinstance(self.prompt, str) else self.prompt[-1]["content"]).strip()
+        texts = [(side if isinstance(side, str) else side["content"]).lstrip() for side in (self.chosen, self.rejected)]
+        starts = (text.startswith(prompt) or (text.startswith("Human:") and prompt in text) for text in texts)
+        return " " in prompt and all(starts)
+
 
 def known_columns(settings: LayoutSettings) -> set[str]:
     names = [*_PROMPTS, *_SYSTEM, *(name for pair in _RESPONSES for name in pair)]
@@ -195,7 +203,7 @@ def _conversation(
     repeats_prompt = bool(lead) and (
         any(prompt.strip() in message["content"] for message in lead)
         if isinstance(prompt, str)
-        else lead[: len(given)] == given
+        else any(lead[start : start + len(given)] == given for start in range(len(lead)))
     )
     if len(leads) == 1 and lead != given:
         raise Unusable("the conversations differ before their last turn")
@@ -212,7 +220,10 @@ def _conversation(
 
     arguments = dict(settings.chat_template_kwargs)
     if row.has("chat_template_kwargs"):
-        arguments |= parsed(row.left.pop("chat_template_kwargs"), "chat_template_kwargs")
+        own = parsed(row.left.pop("chat_template_kwargs"), "chat_template_kwargs") or {}
+        if not isinstance(own, Mapping):
+            raise UserError("chat_template_kwargs must be a JSON object.")
+        arguments |= own
     if row.has("tools") and (tools := parsed(row.left.pop("tools"), "tools")):
         arguments["tools"] = tools
     if layout is None:

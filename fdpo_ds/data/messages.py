@@ -63,7 +63,7 @@ def _message(item: dict[str, Any], column: str) -> dict[str, Any]:
 
 def _text(content: Any, column: str) -> str:
     parts = content if isinstance(content, list) else [content]
-    texts = [
+    texts: list[Any] = [
         part.get("text") if isinstance(part, Mapping) and part.get("type", "text").endswith("text") else part
         for part in parts
     ]

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 CACHE_VERSION = 1
 """Raise it whenever the same rows would give other tokens."""
 _BATCH_ROWS = 1024
+_MOST_ECHOES = 0.9
 _FORMATS = {"chat": "through the chat template", "plain": "as plain text, with no chat template"}
 
 
@@ -143,6 +144,7 @@ def _write_pairs(rows: Rows, tokenizer: Any, settings: TokenSettings, stream: Bi
 
 def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, account: Account) -> Iterator[tuple[int, Texts]]:
     layouts: dict[str, None] = {}
+    count = echoes = 0
     for row, place, record in rows:
         try:
             comparison = read_comparison(record, settings)
@@ -157,4 +159,10 @@ def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, account: Ac
             raise UserError(f"{place}: {error}") from None
         layouts[comparison.layout] = None
         account.layout, account.prompt_format = " and ".join(layouts), prompt_format
+        count, echoes = count + 1, echoes + comparison.echoes_prompt
         yield row, texts
+    if echoes > _MOST_ECHOES * count:
+        raise UserError(
+            f"{place}, like {echoes - 1:,} other rows: both responses repeat the prompt, which would be read twice. "
+            "If they are whole texts, leave the prompt's column out with --ignore_columns."
+        )

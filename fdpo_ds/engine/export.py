@@ -7,6 +7,7 @@ import deepspeed
 from torch import Tensor
 
 from fdpo_ds.engine.world import World
+from fdpo_ds.errors import UserError, first_line
 from fdpo_ds.storage import atomically, refuse_to_overwrite
 
 
@@ -26,11 +27,16 @@ def export_model(model: Any, tokenizer: Any, folder: Path, world: World, card: s
 
     def write() -> None:
         refuse_to_overwrite(folder)
-        with atomically(folder) as draft:
-            model.save_pretrained(draft, state_dict=state, **({"save_embedding_layers": False} if is_adapter else {}))
-            if tokenizer is not None:
-                tokenizer.save_pretrained(draft)
-            if card is not None:
-                (draft / "README.md").write_text(card, encoding="utf-8")
+        try:
+            with atomically(folder) as draft:
+                model.save_pretrained(
+                    draft, state_dict=state, **({"save_embedding_layers": False} if is_adapter else {})
+                )
+                if tokenizer is not None:
+                    tokenizer.save_pretrained(draft)
+                if card is not None:
+                    (draft / "README.md").write_text(card, encoding="utf-8")
+        except Exception as error:  # safetensors and tokenizers report a full disk in kinds of their own.
+            raise UserError(f"Cannot write {folder}: {first_line(error)}. Make room, then try again.") from None
 
     world.on_first_rank(write)

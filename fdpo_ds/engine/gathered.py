@@ -66,6 +66,11 @@ class Gathered(Placement):
                 for parameter in group:
                     parameter.grad = None
 
+    def masters(self) -> list[tuple[nn.Parameter, dict[str, int]]]:
+        names = self._names()
+        members = [{names[parameter]: parameter.numel() for parameter in group} for group in self._groups]
+        return list(zip(self.deepspeed.module.parameters(), members, strict=True))
+
     def step(self) -> float:
         self.deepspeed.backward(self.deepspeed(self._gradients))
         norm = super().step()

@@ -21,6 +21,15 @@ from fdpo_ds.objective.divergences import get_divergence
 
 log = logging.getLogger(__name__)
 
+_NAMES_OF_CONTENT = {
+    "dataset_name",
+    "dataset_config",
+    "dataset_train_split",
+    "dataset_test_split",
+    "chat_template_path",
+}
+_NAMES_OF_CONTENT |= {"model_name_or_path", "ref_model_name_or_path"}
+
 
 @dataclass(frozen=True)
 class Job:
@@ -53,6 +62,14 @@ class Job:
             if settings.max_steps > 0
             else math.ceil(settings.num_train_epochs * self.steps_per_epoch)
         )
+
+    def identity(self, dtype: str) -> dict[str, Any]:
+        """All that decides the result. Data and models count by their content, so they can be moved."""
+        contents: dict[str, Any] = {f"{role} data": pairs.fingerprint() for role, pairs in self.splits.items()}
+        contents = {"validation data": None} | contents | {"starting model": self.policy.fingerprint}
+        contents |= {"reference model": self.reference.fingerprint, "DeepSpeed scheduler": self.file.get("scheduler")}
+        recipe = {name: value for name, value in self.settings.recipe().items() if name not in _NAMES_OF_CONTENT}
+        return recipe | {"dtype": dtype.removeprefix("torch.")} | contents
 
     def keeping(self, positions: np.ndarray, reason: str) -> "Job":
         """With only these training pairs, and the others accounted for."""

@@ -70,6 +70,16 @@ class MemoryPlan:
             return self.layers if self.settings.gradient_checkpointing else 0
         return next((count for count in range(self.layers) if tokens <= self._capacity(count)), self.layers)
 
+    def bytes_for(self, tokens: int) -> float:
+        per_token = self.kept - self.checkpointed_layers(tokens) * self.saving + self.transient
+        return tokens * per_token + _head_bytes(self.device_type)
+
+    def preferring(self, budget: int) -> "MemoryPlan":
+        """With an earlier budget, unless one was set or it is well above this one."""
+        if self.settings.max_tokens_per_pack or budget > 1.1 * self.budget:
+            return self
+        return replace(self, settings=self.settings.model_copy(update={"max_tokens_per_pack": budget}))
+
     def shrunk(self) -> "MemoryPlan":
         return replace(self, room=0.85 * self.room)
 
@@ -98,7 +108,8 @@ def saved_bytes(forward: Callable[[], Tensor]) -> tuple[Tensor, int]:
     def note(tensor: Tensor) -> Any:
         if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
+        # A saved output would hold its own graph, and never be freed if the pass fails. ZeRO-3 needs the parameter.
+        return tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         return forward(), sum(storages.values())

@@ -1,30 +1,42 @@
 """Where the weights live, and what the two placements have in common."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import deepspeed
 import torch
 from torch import Tensor, nn
 from transformers import get_scheduler
 
-from fdpo_ds.data.pack import Pack
+from fdpo_ds.data.pack import Pack, build_pack
+from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.data.planning import Plan, plan_packs
 from fdpo_ds.engine import zero
 from fdpo_ds.engine.ds_config import DeepSpeedFile, warmup_steps
+from fdpo_ds.engine.memory import made_up_pairs
 from fdpo_ds.engine.settings import EngineSettings, MemorySettings
 from fdpo_ds.engine.world import World
+from fdpo_ds.model.cpu_bfloat16 import fast_products
 from fdpo_ds.model.footprint import Footprint
 from fdpo_ds.model.scorer import Scored, Scorer
 
-_OPTIMIZER_BYTES = 16
+OPTIMIZER_BYTES = 16
 """Per trainable weight, over all ranks: the float32 master, its gradient and Adam's two moments."""
 _GATHERED_BYTES = 24
 """Per trainable weight, on each rank: the step's gradient, and DeepSpeed's copies while it reduces and clips it."""
 
 
+class Ranks(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def free_memory(self) -> int: ...
+
+
 def should_gather(
-    settings: MemorySettings, file: DeepSpeedFile, size: Footprint, dtype: torch.dtype, world: World
+    settings: MemorySettings, file: DeepSpeedFile, size: Footprint, dtype: torch.dtype, world: Ranks
 ) -> bool:
     """Gathers if that takes at most half of the memory which sharding would leave for activations."""
     if settings.weight_placement != "auto":
@@ -35,7 +47,7 @@ def should_gather(
     if shards > 1 and size.weights > file.get("zero_optimization.stage3_max_live_parameters", size.weights):
         return False
     weights = size.weights * dtype.itemsize
-    optimizer = 0 if file.offloads("optimizer") else size.trainable * _OPTIMIZER_BYTES / world.size
+    optimizer = 0 if file.offloads("optimizer") else size.trainable * OPTIMIZER_BYTES / world.size
     extra = weights * (1 - 1 / shards) + size.trainable * _GATHERED_BYTES
     return extra <= max(0, (world.free_memory() - weights / shards - optimizer) / 2)
 
@@ -72,6 +84,32 @@ class Placement(ABC):
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None: ...
+
+    @abstractmethod
+    def masters(self) -> list[tuple[nn.Parameter, dict[str, int]]]:
+        """Each parameter that DeepSpeed optimizes, with the names and sizes of the model's parameters in it."""
+
+    def products(self) -> AbstractContextManager[Any]:
+        """To be entered around forward and backward passes."""
+        return fast_products(self.setup.world.device, self.scorer.dtype)
+
+    def plan(self, pairs: Pairs, ranks: int, budget: int) -> Plan:
+        return plan_packs(pairs, ranks, budget, self.setup.footprint.cost, is_padded=not self.scorer.is_packed)
+
+    def size_of(self, pack: Pack) -> int:
+        return pack.size(is_padded=not self.scorer.is_packed)
+
+    def filler(self) -> Pack:
+        """The least work that keeps a rank in the others' collectives."""
+        return build_pack(made_up_pairs([2, 2, 2], 0), self.setup.world.device)
+
+    def step_in_place(self) -> None:
+        """A step that changes no weight."""
+        for group in self.deepspeed.basic_optimizer.param_groups:
+            group["lr"] = 0.0
+        with self.products():
+            self.backward(0 * self.forward(self.filler()).logps.sum())
+        self.step()
 
     def step(self) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing was applied."""
@@ -117,6 +155,9 @@ class Placement(ABC):
         )
         if groups:
             zero.make_room_for_huge_gradients(self.deepspeed)
+
+    def _names(self) -> dict[nn.Parameter, str]:
+        return {parameter: name for name, parameter in self.scorer.model.named_parameters() if parameter.requires_grad}
 
     def _trainable_by_decay(self) -> dict[float, list[nn.Parameter]]:
         groups: dict[float, list[nn.Parameter]] = {}

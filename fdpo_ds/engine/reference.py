@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
@@ -14,11 +15,12 @@ from torch import Tensor
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.checks import check_lengths
 from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.engine import PreferenceEngine
 from fdpo_ds.engine.settings import EngineSettings
 from fdpo_ds.engine.startup import release_memory, start_engine
 from fdpo_ds.engine.world import World
 from fdpo_ds.errors import UserError
-from fdpo_ds.model.families import obstacle_to_packing
+from fdpo_ds.model.families import is_quantized, obstacle_to_packing
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.loading import outline_model
 from fdpo_ds.model.scorer import numerics
@@ -27,6 +29,7 @@ from fdpo_ds.storage import atomically, hash_values
 log = logging.getLogger(__name__)
 
 CACHE_VERSION = 1
+SAVE_SECONDS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,31 +61,26 @@ def reference_pass(
     is_packed = settings.scoring_path == "auto" and not obstacle_to_packing(outline)
 
     def cache_files() -> list[Path]:
-        model = files.fingerprint, numerics(world.device, world.dtype(settings.dtype), is_packed)
+        model = files.fingerprint, numerics(world.device, world.dtype(settings.dtype), is_packed, is_quantized(outline))
         folder = cache_dir / "reference" / f"v{CACHE_VERSION}"
         return [folder / f"{hash_values(model, pairs.fingerprint())}.safetensors" for pairs in splits.values()]
 
     results, engine = {}, None
     for (role, pairs), cache_file in zip(splits.items(), world.on_first_rank(cache_files), strict=True):
-        scores = world.on_first_rank(partial(_read, cache_file))
-        if scores is None:
+        scores = world.on_first_rank(partial(_read, cache_file, len(pairs)))
+        if done := int(scores[0, :, 0].isfinite().sum()):
+            log.info("Reference: %s of %s pairs from the cache.", f"{done:,}", f"{len(pairs):,}")
+        if done < len(pairs):
             engine = engine or start_engine(files, file, settings)
             engine.check(pairs)
             started = time.perf_counter()
-            logps, ches = engine.score_with_ches(pairs, "Reference pass")
-            log.info(
-                "Reference: scored %s pairs at %.2f pairs/s.",
-                f"{len(pairs):,}",
-                len(pairs) / (time.perf_counter() - started),
-            )
-            if not logps.isfinite().all():
-                row = pairs.rows[int(logps.isfinite().all(1).int().argmin())]
-                raise UserError(f"{files.base_name} gives row {row} a log-prob that is not finite. Check its weights.")
-            scores = {"logps": logps.clone(), "ches": ches.clone()}
-            world.on_first_rank(partial(_write, cache_file, scores))
-        else:
-            log.info("Reference: %s pairs from the cache.", f"{len(pairs):,}")
-        results[role] = ScoredPairs(pairs, **scores)
+            _complete(engine, pairs, scores, cache_file)
+            rate = (len(pairs) - done) / (time.perf_counter() - started)
+            log.info("Reference: scored %s pairs at %.2f pairs/s.", f"{len(pairs) - done:,}", rate)
+        if not (is_finite := scores[0].isfinite().all(1)).all():
+            row = pairs.rows[int(is_finite.int().argmin())]
+            raise UserError(f"{files.base_name} gives row {row} a log-prob that is not finite. Check its weights.")
+        results[role] = ScoredPairs(pairs, *scores)
     if engine is not None:
         engine.close()
         del engine
@@ -90,13 +88,29 @@ def reference_pass(
     return results
 
 
-def _read(cache_file: Path) -> dict[str, Tensor] | None:
+def _complete(engine: PreferenceEngine, pairs: Pairs, scores: Tensor, cache_file: Path) -> None:
+    """Saves as it goes, so that a killed pass continues where it was."""
+    saved_at = time.monotonic()
     try:
-        return load(cache_file.read_bytes())
+        for _ in engine.score_into(scores, pairs, "Reference pass"):
+            if engine.world.rank == 0 and time.monotonic() - saved_at >= SAVE_SECONDS:
+                _write(cache_file, scores)
+                saved_at = time.monotonic()
+    finally:
+        if engine.world.rank == 0:
+            _write(cache_file, scores)
+
+
+def _read(cache_file: Path, count: int) -> Tensor:
+    """[log-probs or CHES, pairs, 2], with NaN for pairs that are still to be scored."""
+    try:
+        return load(cache_file.read_bytes())["scores"]
     except (OSError, SafetensorError):
-        return None
+        return torch.full((2, count, 2), torch.nan)
 
 
-def _write(cache_file: Path, scores: dict[str, Tensor]) -> None:
+def _write(cache_file: Path, scores: Tensor) -> None:
+    # Another job may be filling the same file. What it has scored stays.
+    merged = scores.where(~scores.isnan(), _read(cache_file, scores.shape[1]))
     with atomically(cache_file) as draft:
-        draft.write_bytes(save(scores))
+        draft.write_bytes(save({"scores": merged}))

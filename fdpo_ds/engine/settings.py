@@ -1,12 +1,12 @@
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from fdpo_ds.data.settings import DataSettings, PreviewSettings
 from fdpo_ds.model.settings import LoraSettings, ModelSettings, QuantizationSettings, ScoringSettings
 from fdpo_ds.objective.settings import ObjectiveSettings
-from fdpo_ds.schema import Settings
+from fdpo_ds.schema import CacheSettings, Settings
 from fdpo_ds.tracking.settings import DisplacementSettings, TrackingSettings
 
 
@@ -86,7 +86,33 @@ class RunSettings(Settings):
         return self.dataset_test_split or ("test" if self.eval_steps and not self.validation_size else None)
 
 
+class CheckpointSettings(Settings):
+    """Checkpoints"""
+
+    save_steps: int | None = Field(None, gt=0)
+    """Also save every this many steps. Each epoch's end is always saved."""
+    save_minutes: float = Field(30, gt=0)
+    """Also save once this long has passed since the last checkpoint."""
+    save_total_limit: int = Field(2, ge=0)
+    """Keep this many checkpoints. 0 keeps all."""
+    full_determinism: bool = False
+    """Use a GPU's deterministic kernels, which are slower, so that repeating or resuming is exact to the bit."""
+
+
+class DryRunSettings(Settings):
+    """Dry run"""
+
+    dry_run: bool = False
+    """Check settings, data and models, print steps, tokens and memory, and stop. Needs no GPU."""
+    world_size: int = Field(1, gt=0)
+    """The number of GPUs that the dry run plans for."""
+    gpu_memory_gb: float = Field(80, gt=0)
+    """Each one's memory, in GiB."""
+
+
 class TrainSettings(
+    DryRunSettings,
+    CheckpointSettings,
     TrackingSettings,
     DisplacementSettings,
     LaunchSettings,
@@ -98,6 +124,12 @@ class TrainSettings(
     ModelSettings,
 ):
     """Train a model on preference pairs. With no model and no data, run the demo."""
+
+    def recipe(self) -> dict[str, Any]:
+        """The settings that bear on the result, as opposed to where and how fast it is computed."""
+        groups = (DryRunSettings, CheckpointSettings, TrackingSettings, LaunchSettings, MemorySettings, CacheSettings)
+        others = {name for group in groups for name in group.model_fields}
+        return self.model_dump(mode="json", exclude=others | {"eval_steps", "track_steps", "max_skipped_share"})
 
 
 class OutputSettings(Settings):

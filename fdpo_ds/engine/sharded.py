@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from deepspeed.utils import set_z3_leaf_modules
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from fdpo_ds.data.pack import Pack
@@ -15,6 +15,7 @@ from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.placement import Placement, Setup
 from fdpo_ds.engine.world import World
 from fdpo_ds.model.families import causal_lm
+from fdpo_ds.model.footprint import whole_numel
 from fdpo_ds.model.scorer import Scored, Scorer
 
 
@@ -57,6 +58,9 @@ class Sharded(Placement):
 
     def backward(self, loss: Tensor) -> None:
         self.deepspeed.backward(loss)
+
+    def masters(self) -> list[tuple[nn.Parameter, dict[str, int]]]:
+        return [(parameter, {name: whole_numel(parameter)}) for parameter, name in self._names().items()]
 
     def close(self) -> None:
         self._input_hook.remove()

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import defaultdict
 
 import numpy as np
 from torch import Tensor
@@ -22,13 +21,13 @@ class Tracker:
     def __init__(self, engine: PreferenceEngine, job: Job, splits: dict[str, ScoredPairs], records: RunRecords) -> None:
         self._engine, self._job, self._records = engine, job, records
         self._splits = splits | {"train": _fixed_sample(splits["train"], job.settings.track_pairs)}
-        self._chosen_by_epoch: dict[str, list[np.ndarray]] = defaultdict(list)
         argmin = Generator(engine.objective.divergence.generator).argmin
         self.argmin = argmin if argmin and argmin < math.inf else None
 
     def after_step(self, step: int) -> dict[str, float]:
         """Scores whatever is due, and returns its metrics."""
-        job, metrics = self._job, {}
+        job = self._job
+        metrics: dict[str, float] = {}
         labels = self._snapshot_labels(step)
         validates = step == job.total_steps or step % (job.settings.eval_steps or job.steps_per_epoch) == 0
         for role, split in self._splits.items():
@@ -61,13 +60,12 @@ class Tracker:
         snapshot = Snapshot(step, step / self._job.steps_per_epoch, columns | split.columns(logp_prefix="ref_"))
         self._records.write_snapshot(role, labels, snapshot)
         if role == "train":
-            self._records.write_most_displaced(
-                [self._with_text(snapshot, i) for i in np.argsort(chosen)[:_PAIRS_WITH_TEXT]]
+            self._records.write_lines(
+                "most_displaced.jsonl", [self._with_text(snapshot, i) for i in np.argsort(chosen)[:_PAIRS_WITH_TEXT]]
             )
         results = summary(chosen, self.argmin)
         if snapshot.ends_epoch:
-            self._chosen_by_epoch[role].append(chosen)
-            counts = monotone_counts(self._chosen_by_epoch[role])
+            counts = monotone_counts(self._records.chosen_by_epoch(role, int(snapshot.epoch)))
             results |= {"down_after_epoch_1": counts[0], "monotone_count": counts[-1]}
             if counts[0] and len(counts) > 1:
                 results["monotone_share"] = counts[-1] / counts[0]

@@ -2,8 +2,11 @@
 
 import os
 import resource
+import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import deepspeed
@@ -12,10 +15,13 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
+from fdpo_ds.cluster import Stopped, StopSignal
 from fdpo_ds.engine import zero
 from fdpo_ds.errors import UserError
 
 Result = TypeVar("Result")
+
+SHARING_PATIENCE_SECONDS = 70
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,37 @@ class World:
         tensor = torch.tensor(number, device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MIN)
         return int(tensor)
+
+    def any(self, condition: bool) -> bool:
+        return condition if self.size == 1 else not self.least(int(not condition))
+
+    def gather(self, value: Result) -> list[Result]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def stop_if_signalled(self) -> None:
+        """If any rank has had a stop signal, raises on all of them."""
+        if self.any(StopSignal.received):
+            raise Stopped
+
+    def check_shared(self, folder: Path) -> None:
+        """Every rank writes its part of a checkpoint there, and a resumed run reads them all."""
+        if self.size == 1:
+            return
+        mark = folder / self.on_first_rank(lambda: f".shared-{os.urandom(4).hex()}.partial")
+        self.on_first_rank(mark.touch)
+        # A network filesystem can take a while to show a new file.
+        deadline = time.monotonic() + SHARING_PATIENCE_SECONDS
+        while not mark.exists() and time.monotonic() < deadline:
+            time.sleep(0.5)
+        blind = sorted({host for host, sees in self.gather((socket.gethostname(), mark.exists())) if not sees})
+        self.on_first_rank(mark.unlink)
+        if blind:
+            raise UserError(
+                f"{folder} is not the same folder on {', '.join(blind)}. Put --output_dir on a shared filesystem."
+            )
 
     def on_first_rank(self, work: Callable[[], Result]) -> Result:
         """Every rank gets rank 0's result, or its UserError."""

@@ -5,7 +5,7 @@ at the bottom right then gives every response exactly the view that it would hav
 """
 
 import inspect
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from fdpo_ds.data.pack import Pack
@@ -54,7 +55,15 @@ def packed_attention(
         from flash_attn import flash_attn_varlen_func
 
         output = flash_attn_varlen_func(
-            query, key, value, *segments, softmax_scale=scale, causal=True, window_size=window, softcap=softcap or 0.0
+            query,
+            key,
+            value,
+            *segments,
+            softmax_scale=scale,
+            causal=True,
+            window_size=window,
+            softcap=softcap or 0.0,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
         )
     elif kernel == "torch-varlen" and softcap is None:
         output = varlen_attn(query, key, value, *segments, scale=scale, window_size=window, **_GROUPED_HEADS)  # type: ignore[arg-type]
@@ -62,7 +71,9 @@ def packed_attention(
         parts = zip(
             query.split(pack.query_lengths), key.split(pack.key_lengths), value.split(pack.key_lengths), strict=True
         )
-        output = torch.cat([_one_segment(*part, scale, sliding_window, softcap) for part in parts])
+        # Soft-capped scores are explicit, so they are recomputed instead of kept: they grow with a length's square.
+        attend = _one_segment if softcap is None else partial(checkpoint, _one_segment, use_reentrant=False)
+        output = torch.cat([attend(*part, scale, sliding_window, softcap) for part in parts])
     return output.unsqueeze(0), None
 
 

@@ -6,6 +6,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from fdpo_ds.errors import UserError, first_line
 from fdpo_ds.model.settings import ModelSettings
 from fdpo_ds.storage import hash_files, hash_values
@@ -34,6 +36,16 @@ class ModelFiles:
             files += sorted(self.adapter.glob("adapter_*.*"))
         files += sorted(self.base.glob("*.py")) if self.settings.trust_remote_code else []
         return hash_values(hash_files(files), self.load_in_4bit)
+
+    def check_weights(self) -> None:
+        """That they are all there and whole, without loading them."""
+        index = self.base / "model.safetensors.index.json"
+        names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else ["model.safetensors"]
+        for name in () if any(self.base.glob(_WEIGHTS[1][0])) else names:
+            try:
+                safe_open(self.base / name, "numpy")
+            except (OSError, SafetensorError) as error:
+                raise self.failure("weights", error) from None
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -71,7 +83,9 @@ def find_model(name: str, settings: ModelSettings | None = None, with_weights: b
     folder = download(name)
     adapter = None
     if (folder / "adapter_config.json").exists():
-        adapter, name = folder, json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+        adapter, name = folder, json.loads((folder / "adapter_config.json").read_text()).get("base_model_name_or_path")
+        if not name:
+            raise UserError(f"{adapter / 'adapter_config.json'} names no base model. Set its base_model_name_or_path.")
         folder = adapter if (adapter / "config.json").exists() else download(name, role=f", the base of {adapter}")
     if not (folder / "config.json").exists():
         hint = f" Did you mean {folder / 'final'}?" if (folder / "final").exists() else ""

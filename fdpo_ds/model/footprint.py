@@ -23,13 +23,20 @@ class Footprint:
     widest: int
     """The widest activation inside a layer."""
     vocabulary: int
+    layer_outputs: int = 0
+    """The widths of all of a layer's linear outputs, for one token."""
 
     @classmethod
     def of(cls, model: Any) -> "Footprint":
         config = causal_lm(model).config.get_text_config()
         layers = decoder_layers(model)
         hidden = causal_lm(model).get_input_embeddings().embedding_dim
-        widths = [getattr(module, "out_features", 0) for layer in layers[-1:] for module in layer.modules()]
+        linear = [module for layer in layers[-1:] for name, module in layer.named_modules() if "lora_" not in name]
+        widths = [
+            module.out_features if isinstance(module, nn.Linear) else getattr(module, "nf", 0) for module in linear
+        ]
+        expert_width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 0
+        widths.append((getattr(config, "num_experts_per_tok", None) or 0) * (2 * expert_width + 2 * hidden))
         return cls(
             weights=sum(map(whole_numel, model.parameters())),
             trainable=sum(whole_numel(parameter) for parameter in model.parameters() if parameter.requires_grad),
@@ -38,6 +45,7 @@ class Footprint:
             hidden=hidden,
             widest=max([4 * hidden, *widths]),
             vocabulary=config.vocab_size,
+            layer_outputs=sum(widths),
         )
 
     @property

@@ -29,7 +29,10 @@ class FusedHead(nn.Module):
 
     def chunks(self, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
         # Equal chunks: a product of very few rows may take a kernel that rounds differently.
-        count = math.ceil(len(per_token[0]) * len(self.weight) / CHUNK_LOGITS[self.weight.device.type])
+        device = self.weight.device
+        # Without Liger, the softmax takes several float32 copies of a chunk.
+        logits = CHUNK_LOGITS[device.type] // (4 if device.type == "cuda" and not liger.available(device) else 1)
+        count = math.ceil(len(per_token[0]) * len(self.weight) / logits)
         return zip(*(tensor.tensor_split(count) for tensor in per_token), strict=True)
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, with_slopes: bool) -> tuple[Tensor, Tensor]:

@@ -18,10 +18,12 @@ def available(device: torch.device) -> bool:
 
 def block_overrides(decoder: Any) -> list[Override]:
     """RMSNorm, RoPE and SwiGLU for a decoder built of Llama's blocks."""
-    from liger_kernel.transformers.functional import liger_rms_norm, liger_rope, liger_swiglu
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+    from liger_kernel.transformers.functional import liger_rope, liger_swiglu
 
     def rms_norm(norm: Any, hidden_states: Tensor) -> Tensor:
-        return liger_rms_norm(hidden_states, norm.weight, norm.variance_epsilon)
+        # Always the row kernel: Liger would switch to one that rounds differently once a pack is large.
+        return LigerRMSNormFunction.apply(hidden_states, norm.weight, norm.variance_epsilon, 0.0, "llama", True, True)
 
     def swiglu(mlp: Any, x: Tensor) -> Tensor:
         return mlp.down_proj(liger_swiglu(mlp.gate_proj(x), mlp.up_proj(x)))

@@ -1,5 +1,6 @@
 """Building a model from its files, with the adapter that the settings ask for."""
 
+import re
 from importlib.util import find_spec
 from typing import Any
 
@@ -94,10 +95,16 @@ def _with_new_adapter(model: Any, lora: LoraSettings | None) -> Any:
 
 
 def _targets(model: Any, targets: list[str]) -> list[str] | str:
-    """PEFT's all-linear cannot be combined with other layers, and would adapt a vision tower too."""
+    """PEFT's all-linear cannot be combined with other layers, and would adapt a vision tower too.
+
+    It would also merge an adapter into fused experts at every call: a second copy, in which bf16 loses the update.
+    """
     if _ALL_LINEAR not in targets:
         return targets
-    if targets == [_ALL_LINEAR] and model.config.get_text_config() is model.config and not _unadaptable(model):
+    is_dense_text = model.config.get_text_config() is model.config and all(
+        weight.ndim < 3 for weight in model.parameters()
+    )
+    if targets == [_ALL_LINEAR] and is_dense_text:
         return _ALL_LINEAR
     in_decoder = {module for layer in decoder_layers(model) for module in layer.modules()}
     linear = [
@@ -107,7 +114,9 @@ def _targets(model: Any, targets: list[str]) -> list[str] | str:
         and isinstance(module, torch.nn.Linear | Conv1D)
         and not name.endswith(_unadaptable(model))
     ]
-    return linear + [target for target in targets if target != _ALL_LINEAR]
+    # As a pattern, because PEFT takes a listed gate_proj for the experts' own.
+    named = [rf"(.*\.)?{re.escape(target)}" for target in targets if target != _ALL_LINEAR]
+    return "|".join([*dict.fromkeys(re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in linear), *named])
 
 
 def _unadaptable(model: Any) -> tuple[str, ...]:

@@ -117,29 +117,34 @@ def project(x: Tensor, modules: list[nn.Module]) -> list[Tensor]:
     return outputs
 
 
-class _SharedInput:
-    """The first sibling to be called computes them all; the others collect their results."""
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._modules = modules
-        self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def forward(self, member: int, x: Tensor) -> Tensor:
-        if member not in self._waiting or self._waiting[member][0] is not x:
-            self._waiting = {index: (x, output) for index, output in enumerate(project(x, self._modules))}
-        return self._waiting.pop(member)[1]
+Waiting = dict[nn.Module, tuple[Tensor, Tensor]]
+"""Each sibling's input and output, from when the first of them was called until its own turn."""
 
 
-def projection_overrides(block: nn.Module) -> list[Override]:
+def _sibling_forward(module: nn.Module, siblings: list[nn.Module], waiting: Waiting, x: Tensor) -> Tensor:
+    if module not in waiting or waiting[module][0] is not x:
+        waiting |= {sibling: (x, output) for sibling, output in zip(siblings, project(x, siblings), strict=True)}
+    return waiting.pop(module)[1]
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear for the other layers. ZeRO-3 swaps in one that rounds a bias differently, for the whole process."""
+    is_castable = input.dtype == weight.dtype or torch.is_autocast_enabled(input.device.type)
+    if not (type(weight) is nn.Parameter and weight.ndim == 2 and input.ndim > 1 and is_castable):
+        return torch._C._nn.linear(input, weight, bias)
+    (output,) = _Projections.apply(input.flatten(0, -2).to(weight.dtype), [0.0], weight, bias, None, None)
+    return output.unflatten(0, input.shape[:-1])
+
+
+def projection_overrides(block: nn.Module, waiting: Waiting) -> list[Override]:
     alone = {name: child for name, child in block.named_children() if _is_fusable(child)}
     overrides = [
         override
         for child in block.children()
         if not isinstance(child, LoraLinear)
-        for override in projection_overrides(child)
+        for override in projection_overrides(child, waiting)
     ]
     groups = [[alone.pop(name) for name in names] for names in _SIBLINGS if alone.keys() >= set(names)]
     for modules in groups + [[module] for module in alone.values()]:
-        shared = _SharedInput(modules)
-        overrides += [(module, "forward", partial(shared.forward, member)) for member, module in enumerate(modules)]
+        overrides += [(module, "forward", partial(_sibling_forward, module, modules, waiting)) for module in modules]
     return overrides

@@ -17,16 +17,16 @@ from fdpo_ds.model import attention, liger
 from fdpo_ds.model.families import FAMILIES, causal_lm, decoder_layers
 from fdpo_ds.model.head import FusedHead
 from fdpo_ds.model.overrides import Override, applied
-from fdpo_ds.model.projections import projection_overrides
+from fdpo_ds.model.projections import Waiting, linear, projection_overrides
 
 NUMERICS_VERSION = 1
 """Raise it whenever a change here can move a log-prob's rounding: it retires the cached reference passes."""
 
 
-def numerics(device: torch.device, dtype: torch.dtype, is_packed: bool) -> dict[str, Any]:
+def numerics(device: torch.device, dtype: torch.dtype, is_packed: bool, is_quantized: bool) -> dict[str, Any]:
     """All that decides a log-prob's rounding, besides the weights and the tokens."""
     kernel = attention.attention_kernel(device, dtype)
-    packages = ["torch", "transformers"]
+    packages = ["torch", "transformers"] + ["bitsandbytes"] * is_quantized
     packages += ["liger-kernel"] * liger.available(device) + ["flash-attn"] * (kernel == "flash-attn")
     return {
         "version": NUMERICS_VERSION,
@@ -67,14 +67,17 @@ class Scorer(nn.Module):
         self.model, self.dtype, self.is_packed = model, dtype, is_packed
         self.layers = decoder_layers(model)
         self._lora_dropouts = [module for name, module in model.named_modules() if ".lora_dropout." in name]
-        self._overrides: list[Override] = []
+        self._overrides: list[Override] = [(nn.functional, "linear", linear)]
+        self._waiting: Waiting = {}
         if is_packed:
             inner = causal_lm(model)
             family = FAMILIES[inner.config.model_type]
             softcap = getattr(inner.config, "final_logit_softcapping", None)
             self.head = FusedHead(inner.get_output_embeddings(), family.logit_scale(inner.config), softcap)
-            self._overrides = [(inner.get_decoder().config, "_attn_implementation_internal", attention.IMPLEMENTATION)]
-            self._overrides += [override for layer in self.layers for override in projection_overrides(layer)]
+            self._overrides += [(inner.get_decoder().config, "_attn_implementation_internal", attention.IMPLEMENTATION)]
+            self._overrides += [
+                override for layer in self.layers for override in projection_overrides(layer, self._waiting)
+            ]
             if family.llama_blocks and liger.available(device):
                 self._overrides += liger.block_overrides(inner.get_decoder())
         self.train(False)
@@ -93,14 +96,18 @@ class Scorer(nn.Module):
     def forward(self, pack: Pack, checkpointed_layers: int = 0, own_forward: bool = False) -> Scored:
         """The first `checkpointed_layers` layers keep only their input, and are recomputed in the backward pass."""
         is_packed = self.is_packed and not own_forward
-        overrides = self._packed_overrides(pack) if is_packed else []
+        overrides = self._packed_overrides(pack) if is_packed else [] if own_forward else self._overrides
         checkpoints: list[Override] = [
             (layer, "forward", partial(_checkpointed, layer.forward, overrides))
             for layer in self.layers[:checkpointed_layers]
         ]
         autocast = torch.autocast(pack.targets.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
-        with autocast, applied(overrides + checkpoints):
-            return self._packed(pack) if is_packed else self._plain(pack)
+        try:
+            with autocast, applied(overrides + checkpoints):
+                return self._packed(pack) if is_packed else self._plain(pack)
+        finally:
+            # After running out of memory between two siblings, this would keep the whole graph alive.
+            self._waiting.clear()
 
     def _packed_overrides(self, pack: Pack) -> list[Override]:
         # Nothing reads the last layer's output at most prompt positions, so its MLP skips them.

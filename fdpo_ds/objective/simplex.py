@@ -5,6 +5,7 @@ sums over all responses. The in-sample problem, which preference data cannot tel
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from scipy.optimize import brentq
@@ -48,11 +49,12 @@ class SimplexProblem:
             raise UserError(f"Lemma 5 needs a convex generator. {self.generator.convex.reason}")
         is_seen = self._mask(in_sample)
 
+        def excess(target: float, r: float) -> float:
+            return self._slope(np.exp(r)) - target
+
         def log_masses(shift: float) -> np.ndarray:
             targets = (self.rewards[is_seen] + shift) / self.beta
-            ratios = [
-                _root(lambda r, target=target: self._slope(np.exp(r)) - target, _FLOOR, -_FLOOR) for target in targets
-            ]  # type: ignore[misc]
+            ratios = [_root(partial(excess, target), _FLOOR, -_FLOOR) for target in targets]
             return np.log(self.reference[is_seen]) + ratios
 
         with np.errstate(all="ignore"):
@@ -106,7 +108,7 @@ class SimplexProblem:
         for _ in range(500):
             before = policy.copy()
             # Trading with the best unseen response too lets mass return to it from zero.
-            for partner in {policy.argmax(), *outside[np.argsort(-self.rewards[outside])[:1]]}:
+            for partner in {int(policy.argmax()), *outside[np.argsort(-self.rewards[outside])[:1]].tolist()}:
                 for other in range(len(policy)):
                     if other != partner:
                         small, large = sorted((other, partner), key=lambda i: policy[i])

@@ -126,7 +126,7 @@ def final_metrics_table(groups: list[Group]) -> Table:
     }
 
     def latest(run: Run, name: str) -> float:
-        return next((step[name] for step in reversed(run.steps) if name in step), np.nan)
+        return next((step[name] for step in reversed(run.steps) if step.get(name) is not None), np.nan)
 
     rows = [
         [group.label, *(_cell([latest(run, name) for run in group.runs], form) for name, (_, form) in columns.items())]

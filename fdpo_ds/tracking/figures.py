@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
@@ -31,9 +32,14 @@ CURVES = {
 
 def _line(axes: Axes, x: Any, by_seed: Any, index: int, **options: Any) -> None:
     mean, margin = mean_and_margin(by_seed)
-    axes.plot(x, mean, **pen(index) | {"marker": "." if len(x) == 1 else None} | options)
+    look: dict[str, Any] = pen(index) | {"marker": "." if len(x) == 1 else None} | options
+    axes.plot(x, mean, **look)
     if margin is not None:
-        axes.fill_between(x, mean - margin, mean + margin, color=pen(index)["color"], alpha=0.15, linewidth=0)
+        # The view follows the means: with two seeds, an interval can be many times their range.
+        outline = np.column_stack(
+            [np.concatenate([x, x[::-1]]), np.concatenate([mean - margin, (mean + margin)[::-1]])]
+        )
+        axes.add_collection(PolyCollection([outline], color=look["color"], alpha=0.12, linewidth=0), autolim=False)
 
 
 def _legend(figure: Figure, groups: list[Group]) -> None:
@@ -63,12 +69,13 @@ def curves(groups: list[Group]) -> Figure:
             by_seed = [_thinned([step[name] for step in run.steps]) for run in group.runs]
             _line(axes, _thinned([step["step"] for step in steps]), by_seed, index, linewidth=1.2)
             if due := [i for i, step in enumerate(steps) if f"eval_{name}" in step]:
-                means = np.mean([[run.steps[i][f"eval_{name}"] for i in due] for run in group.runs], 0)
+                means = np.array([[run.steps[i][f"eval_{name}"] for i in due] for run in group.runs], float).mean(0)
                 axes.plot(
                     [steps[i]["step"] for i in due], means, "o", color=pen(index)["color"], markerfacecolor="white"
                 )
         drawn = np.concatenate([line.get_ydata() for line in axes.lines])
-        if drawn.min() > 0 and drawn.max() > 100 * drawn.min():
+        drawn = drawn[np.isfinite(drawn)]
+        if len(drawn) and 0 < 100 * drawn.min() < drawn.max():
             _log_scale(axes)
         elif "share" in name or "accuracies" in name:
             axes.set_ylim(-0.03, 1.03)
@@ -108,7 +115,8 @@ def _epochs(snapshots: list[Snapshot]) -> list[float]:
 
 def mean_and_median(groups: list[Group]) -> Figure:
     figure, grid = panels(2, sharey=True)
-    for axes, heading, statistic in zip(grid, ("Mean", "Median"), (np.mean, np.median), strict=True):
+    statistics: dict[str, Any] = {"Mean": np.mean, "Median": np.median}
+    for axes, (heading, statistic) in zip(grid, statistics.items(), strict=True):
         for index, group in enumerate(groups):
             by_seed = [[0, *(statistic(one.chosen) for one in run.snapshots)] for run in group.runs]
             start = _first_point(group)

@@ -47,7 +47,7 @@ def _curves(generators: dict[str, Generator], own: str) -> Figure:
         f = numeric(generator.f, "numpy")
         look = {"color": "black", "linewidth": 2.5} if name == own else plotting.pen(index) | {"linewidth": 1.2}
         with np.errstate(all="ignore"):
-            lines += axes.plot(ratios, f(ratios), **look)  # type: ignore[arg-type]
+            lines += axes.plot(ratios, f(ratios), **look)
         if generator.argmin and generator.argmin < math.inf:
             axes.plot(generator.argmin, f(generator.argmin), "o", color=look["color"])
             lowest = min(lowest, f(generator.argmin))

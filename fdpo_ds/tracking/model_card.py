@@ -4,16 +4,14 @@ from typing import Any
 
 import yaml
 
-_NOT_OF_THE_RECIPE = {"output_dir", "run_name", "cache_dir", "report_to", "deepspeed"}
-
 
 def model_card(record: dict[str, Any], base_model: str, is_adapter: bool) -> str:
     """From run.json's content."""
     facts = record["facts"]
+    sources = {"model_name_or_path", "ref_model_name_or_path", "dataset_name", "dataset_config", "trust_remote_code"}
+    names = sources | {"dataset_train_split", "dataset_test_split", "chat_template_path", *record["identity"]}
     recipe = {
-        name: value
-        for name, value in record["settings"].items()
-        if name not in _NOT_OF_THE_RECIPE and value not in (None, [], {})
+        name: value for name, value in record["settings"].items() if name in names and value not in (None, [], {})
     }
     header = {
         "library_name": "peft" if is_adapter else "transformers",

@@ -1,30 +1,29 @@
-"""A run's output folder, its progress bar and its MLflow run. Only the first rank writes."""
+"""What a run writes into its folder, and its progress bar. Only the first rank writes."""
 
 import json
 import logging
+import math
+import os
 import platform
-import re
-import time
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self, TextIO
 
+import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 import fdpo_ds
+from fdpo_ds.cluster import Stopped
 from fdpo_ds.data.prepare import Prepared
 from fdpo_ds.errors import UserError
 from fdpo_ds.storage import atomically
-from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder
+from fdpo_ds.tracking import folder as output_folder
+from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder, summary
 from fdpo_ds.tracking.model_card import model_card
-from fdpo_ds.tracking.runs import RECORD_VERSION, RECORDS, Run
+from fdpo_ds.tracking.runs import RECORD_VERSION, Run, read_lines, read_record, write_record
 from fdpo_ds.tracking.settings import TrackingSettings
-
-if TYPE_CHECKING:
-    from fdpo_ds.tracking.mlflow_run import MlflowRun
 
 log = logging.getLogger(__name__)
 
@@ -36,45 +35,24 @@ _DISPLACEMENT = (
 )
 
 
-def _short(name: str, *others: str) -> str:
-    """The last part of a path or hub name, or two where the last says nothing."""
-    path = Path(name)
-    short = f"{path.parent.name}/{path.name}".lstrip("/") if path.stem in ("final", "train", "test") else path.name
-    return (short or name) + (f" and {len(others)} more" if others else "")
-
-
-def new_output_dir(label: str) -> Path:
-    """Made here, so that two jobs which start in the same second get different folders."""
-    stem = f"runs/{re.sub(r'[^A-Za-z0-9_]+', '-', label)[:40]}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folder, numbers = Path(stem), count(2)
-    while True:
-        try:
-            folder.mkdir(parents=True)
-            return folder
-        except FileExistsError:
-            folder = Path(f"{stem}-{next(numbers)}")
-        except OSError as error:
-            raise UserError(f"Cannot write to {folder}: {error.strerror}. Give an --output_dir.") from None
-
-
 class RunRecords:
     def __init__(self, folder: Path, is_writer: bool) -> None:
-        self.folder, self.final, self._is_writer = folder, folder / "final", is_writer
+        self.folder, self._is_writer = folder, is_writer
+        self.last_step = 0
         self._open = ExitStack()
-        self._mlflow: MlflowRun | None = None
         self._record: dict[str, Any] = {}
-        self._unsent: list[Path] = []
-        self._displacement: dict[str, float] = {}
+        self._metrics: TextIO | None = None
+        self._status = "FAILED"
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        statuses: dict[Any, str] = {None: "FINISHED", Stopped: "SCHEDULED", KeyboardInterrupt: "KILLED"}
+        self._status = statuses.get(error_type, "FAILED")
         self._open.close()
-        if self._mlflow:
-            self._mlflow.finish(
-                "FINISHED" if error_type is None else "KILLED" if error_type is KeyboardInterrupt else "FAILED"
-            )
+        if error_type is None:
+            log.info("Model:  %s", self.folder / "final")
 
     def claim(self) -> None:
         """Takes the folder for this process, unless a run has finished in it or is using it."""
@@ -86,122 +64,118 @@ class RunRecords:
         except OSError as error:
             raise UserError(f"Cannot write to {self.folder}: {error.strerror}. Choose another --output_dir.") from None
         self._open.callback(self._remove_if_unused)
-        if self.final.exists():
-            raise UserError(
-                f"{self.folder} holds a finished run, which is never overwritten. Choose another --output_dir."
-            )
+        output_folder.refuse_finished(self.folder)
+        output_folder.remove_drafts(self.folder)
 
-    def start(self, settings: TrackingSettings) -> None:
-        values = settings.model_dump(mode="json")
+    def start(self, settings: TrackingSettings, identity: dict[str, Any], checkpoint_step: int) -> None:
+        """Continues the folder's run if it has the same `identity`: all that decides the result."""
+        earlier = read_record(self.folder) if checkpoint_step or (self.folder / "run.json").exists() else {}
+        before = earlier.get("identity", {})
+        changes = [
+            _change(name, before[name], value) for name, value in identity.items() if before.get(name, value) != value
+        ]
+        if changes and checkpoint_step:
+            raise UserError(
+                f"{self.folder} holds {checkpoint_step:,} steps of a run that differs from this one: "
+                f"{'; '.join(changes)}. Undo that to continue it, or choose another --output_dir."
+            )
+        if changes or not earlier:
+            output_folder.set_aside(self.folder)
+            earlier = {"format": RECORD_VERSION, "identity": identity, "facts": {}, "mlflow_run_id": None}
         versions = {"fdpo_ds": fdpo_ds.__version__, "python": platform.python_version()}
         versions |= {package: version(package) for package in _PACKAGES}
+        self._record = earlier | {"settings": settings.model_dump(mode="json"), "versions": versions}
         if settings.report_to == "mlflow":
-            from fdpo_ds.tracking.mlflow_run import MlflowRun
+            from fdpo_ds.tracking.mlflow_run import Mirror, create_run
 
-            model, data = _short(values["model_name_or_path"]), _short(*values["dataset_name"])
-            name = "{divergence} β={beta:g} lr={learning_rate:g} seed={seed} {0}".format(model, **values)
-            tags = {"divergence": values["divergence"], "model": model, "data": data}
-            self._mlflow = MlflowRun(settings.run_name or name, tags | {"output_dir": str(self.folder.resolve())})
-            stated = {name: value for name, value in values.items() if value not in (None, "auto", [], {})}
-            self._mlflow.log_params(stated | {f"version.{package}": number for package, number in versions.items()})
-        self._set_aside_unfinished()
-        (self.folder / "skipped.jsonl").write_text("")
-        self._record = {"format": RECORD_VERSION, "settings": values, "versions": versions, "facts": {}}
-        self._record["mlflow_run_id"] = self._mlflow.id if self._mlflow else None
+            self._record["mlflow_run_id"] = self._record["mlflow_run_id"] or create_run(self._record, self.folder)
+        write_record(self.folder, self._record)
+        if settings.report_to == "mlflow":
+            mirror = Mirror(self.folder)
+            mirror.follow()
+            self._open.callback(lambda: mirror.finish(self._status))
 
-    def add_data(self, role: str, names: list[str], split: str, data: Prepared) -> None:
-        account, fingerprint = data.account, data.pairs.fingerprint()
-        with (self.folder / "skipped.jsonl").open("a") as lines:
-            lines.writelines(
-                json.dumps({"split": role, "row": row, "reason": why}) + "\n" for row, why in account.skipped
+    def skipped_rows(self, reason: str) -> list[int]:
+        return [line["row"] for line in read_lines(self.folder / "skipped.jsonl") if line["reason"] == reason]
+
+    def start_training(self, data: dict[str, Prepared], facts: dict[str, Any], step: int) -> None:
+        """Facts are what the run found or chose. They include what became of settings left at auto."""
+        skipped = []
+        for role, prepared in data.items():
+            account = prepared.account
+            skipped += [{"split": role, "row": row, "reason": reason} for row, reason in account.skipped]
+            own = {"pairs": account.kept, "cut": len(account.cut), "skipped": len(account.skipped)}
+            kind = {
+                "layout": account.layout,
+                "prompt_format": account.prompt_format,
+                "fingerprint": prepared.pairs.fingerprint(),
+            }
+            facts = facts | {f"{role}_{name}": value for name, value in (own | kind).items()}
+        self.write_lines("skipped.jsonl", skipped)
+        self._record["facts"] = facts
+        write_record(self.folder, self._record)
+        self.last_step = output_folder.rewind(self.folder, step, facts["steps_per_epoch"])
+        if self.last_step < step - 1:
+            raise UserError(
+                f"{self.folder / 'metrics.jsonl'} ends at step {self.last_step}, before the checkpoint. Restore it."
             )
-        facts: dict[str, Any] = {
-            "pairs": account.kept,
-            "cut": len(account.cut),
-            "skipped": len(account.skipped),
-            "fingerprint": fingerprint,
-        }
-        facts |= {"layout": account.layout, "prompt_format": account.prompt_format}
-        self.add_facts({f"{role}_{fact}": value for fact, value in facts.items()})
-        if self._mlflow:
-            self._mlflow.log_data(
-                role, f"{_short(*names)}: {_short(split)}", fingerprint, {"dataset": ", ".join(names), "split": split}
-            )
-
-    def start_training(self, total_steps: int, facts: dict[str, Any]) -> None:
-        self.add_facts({"total_steps": total_steps} | facts)
-        self._metrics = self._open.enter_context((self.folder / "metrics.jsonl").open("w", buffering=1))
-        self._bar = self._open.enter_context(tqdm(desc="Training", total=total_steps, bar_format=_BAR_FORMAT))
+        self._metrics = self._open.enter_context((self.folder / "metrics.jsonl").open("a", buffering=1))
+        bar = tqdm(desc="Training", total=facts["total_steps"], initial=self.last_step, bar_format=_BAR_FORMAT)
+        self._bar = self._open.enter_context(bar)
 
     def write_snapshot(self, role: str, labels: list[str], snapshot: Snapshot) -> None:
         for label in labels:
-            self._unsent.append(snapshot_folder(self.folder, role) / f"{label}.parquet")
-            snapshot.write(self._unsent[-1])
+            snapshot.write(snapshot_folder(self.folder, role) / f"{label}.parquet")
 
-    def write_most_displaced(self, pairs: list[dict[str, Any]]) -> None:
-        with atomically(self.folder / "most_displaced.jsonl") as draft:
-            draft.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    def chosen_by_epoch(self, role: str, epochs: int) -> list[np.ndarray]:
+        folder = snapshot_folder(self.folder, role)
+        return [Snapshot.read(folder / f"epoch-{epoch}.parquet").chosen for epoch in range(1, epochs + 1)]
+
+    def write_lines(self, name: str, lines: list[dict[str, Any]]) -> None:
+        with atomically(self.folder / name) as draft:
+            draft.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
     def log_step(self, step: int, metrics: dict[str, float]) -> None:
-        if not self._is_writer:
+        if self._metrics is None:
             return
-        self._metrics.write(json.dumps({"step": step} | metrics) + "\n")
-        if self._mlflow:
-            self._mlflow.log_metrics(step, metrics)
+        # JSON has no NaN or infinity.
+        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._metrics.write(json.dumps({"step": step} | line) + "\n")
         self._bar.set_postfix_str(
             f"{metrics['pairs_per_second']:.1f} pairs/s, loss {metrics['loss']:.4f}", refresh=False
         )
         self._bar.update()
+        if line["grad_norm"] is None:
+            self._bar.write(f"Step {step}: the gradient is not finite, and was not applied.")
         if "eval_loss" in metrics:
             self._bar.write(
                 f"Step {step}: validation loss {metrics['eval_loss']:.4f}, accuracy "
                 f"{metrics['eval_rewards/accuracies']:.0%}, winners displaced {metrics['eval_displacement/share']:.0%}."
             )
-        if "displacement/train/mean" in metrics:
-            self._displacement = {name.removeprefix("displacement/train/"): value for name, value in metrics.items()}
-            self._upload()
+
+    def flush(self) -> None:
+        """Before a checkpoint, so that a node's crash cannot leave the metrics behind it."""
+        if self._metrics is not None:
+            os.fsync(self._metrics.fileno())
 
     def model_card(self, base_model: str, is_adapter: bool) -> str | None:
         return model_card(self._record, base_model, is_adapter) if self._is_writer else None
 
-    def conclude(self) -> None:
-        """After the model is saved: the report, and the closing words."""
-        if not self._is_writer:
-            return
+    def write_report(self) -> None:
         from fdpo_ds.tracking.report import write_report
 
         self._bar.close()
-        page = write_report([Run.read(self.folder)], self.folder / "report")
-        self._unsent += sorted(page.parent.iterdir())
-        self._upload()
-        if self._displacement:
-            log.info(_DISPLACEMENT.format_map(self._displacement))
-        log.info("Report: %s\nModel:  %s", page, self.final)
-
-    def _upload(self) -> None:
-        if self._mlflow:
-            small = [file for name in RECORDS if (file := self.folder / name).is_file()]
-            self._unsent = self._mlflow.upload(self.folder, list(dict.fromkeys(self._unsent + small)))
-
-    def add_facts(self, facts: dict[str, Any]) -> None:
-        """Facts are what the run found or chose. They include what became of settings left at auto."""
-        self._record["facts"] |= facts
-        with atomically(self.folder / "run.json") as draft:
-            draft.write_text(json.dumps(self._record, indent=2) + "\n")
-        if self._mlflow:
-            self._mlflow.log_params(facts)
-
-    def _set_aside_unfinished(self) -> None:
-        if (self.folder / "metrics.jsonl").exists():
-            aside = next(path for n in count(1) if not (path := self.folder / f"unfinished-{n}").exists())
-            aside.mkdir()
-            for name in RECORDS:
-                with suppress(FileNotFoundError):
-                    (self.folder / name).rename(aside / name)
-            log.info("Starting over. The records of the unfinished run are in %s.", aside)
+        run = Run.read(self.folder)
+        if run.snapshots:
+            log.info(_DISPLACEMENT.format_map(summary(run.snapshots[-1].chosen, argmin=None)))
+        log.info("Report: %s", write_report([run], self.folder / "report"))
 
     def _remove_if_unused(self) -> None:
         if [path.name for path in self.folder.iterdir()] == [".lock"]:
             (self.folder / ".lock").unlink()
             with suppress(OSError):
                 self.folder.rmdir()
+
+
+def _change(name: str, before: Any, now: Any) -> str:
+    return f"the {name} changed" if " " in name else f"--{name} was {before} and is {now}"

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from fdpo_ds.errors import UserError, first_line
+from fdpo_ds.storage import atomically
 from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder
 
 RECORD_VERSION = 1
@@ -27,26 +28,40 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path, name: str | None = None) -> "Run":
+        record = read_record(folder)
         try:
-            record = json.loads((folder / "run.json").read_text())
-            if record["format"] > RECORD_VERSION:
-                raise UserError(f"{folder} was written by a later fdpo_ds. Upgrade to read it.")
             by_step = {one.step: one for one in map(Snapshot.read, snapshot_folder(folder, "train").glob("*.parquet"))}
             return cls(
                 name or record["settings"]["run_name"] or folder.resolve().name,
                 record["settings"],
                 record["facts"],
-                _whole_lines(folder / "metrics.jsonl"),
+                read_lines(folder / "metrics.jsonl"),
                 [by_step[step] for step in sorted(by_step)],
-                _whole_lines(folder / "most_displaced.jsonl"),
+                read_lines(folder / "most_displaced.jsonl"),
             )
-        except UserError:
-            raise
         except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
             raise UserError(f"The records in {folder} are damaged: {first_line(error)}. Leave this run out.") from None
 
 
-def _whole_lines(file: Path) -> list[Any]:
+def read_record(folder: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((folder / "run.json").read_text())
+        version = record["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"Cannot read {folder / 'run.json'}: {first_line(error)}. Restore it, or use another folder."
+        ) from None
+    if version > RECORD_VERSION:
+        raise UserError(f"{folder} was written by a later fdpo_ds. Upgrade to read it.")
+    return record
+
+
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    with atomically(folder / "run.json") as draft:
+        draft.write_text(json.dumps(record, indent=2) + "\n")
+
+
+def read_lines(file: Path) -> list[Any]:
     """A run that is still going, or was killed, may be in the middle of its last line."""
     return [json.loads(line) for line in file.read_text().split("\n")[:-1] if line.strip()] if file.exists() else []
 
@@ -64,7 +79,7 @@ def find_runs(names: list[str], downloads: Path) -> list[Run]:
         else:
             from fdpo_ds.tracking.mlflow_run import download_runs
 
-            folders |= download_runs(name, RECORDS, downloads)
+            folders |= download_runs(name, downloads)
     runs = [run for folder, name in folders.items() if (run := Run.read(folder, name)).steps]
     if not runs:
         raise UserError(f"No run in {', '.join(names)} has recorded a step yet.")

@@ -10,7 +10,7 @@ class TrackingSettings(Settings):
     """Records"""
 
     output_dir: Path | None = None
-    """Where the metrics and the trained model go. Default: a new folder under runs/."""
+    """The run's folder. An unfinished run there is continued. Default: under runs/."""
     run_name: str | None = None
     """The run's name in MLflow. Default: the divergence, β, learning rate, seed and model."""
     report_to: Literal["mlflow", "none"] = "mlflow"
@@ -35,3 +35,10 @@ class ReportSettings(Settings):
     """Run folders, folders of runs, MLflow run ids or MLflow experiments."""
     output_dir: Path | None = None
     """Where to write. Default: report/ inside the folder, if one is given, else ./report."""
+
+
+class SyncSettings(Settings):
+    """Send MLflow what it lacks of runs that have ended, for example because the server was away."""
+
+    runs: Annotated[list[Path], POSITIONAL]
+    """Run folders."""

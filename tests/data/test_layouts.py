@@ -42,6 +42,7 @@ TYPED = [
         ("TRL conversational", {"prompt": HISTORY, "chosen": [GOOD], "rejected": [BAD]}),
         ("TRL conversational", {" Prompt": HISTORY, "CHOSEN ": [*HISTORY, GOOD], "Rejected": [*HISTORY, BAD]}),
         ("TRL conversational", {"prompt": TYPED, "chosen": [GOOD | {"tool_calls": None}], "rejected": [BAD]}),
+        ("TRL conversational", {"prompt": [ASK], "chosen": [*HISTORY, GOOD], "rejected": [*HISTORY, BAD]}),
         ("TRL implicit prompt", {"chosen": [*HISTORY, GOOD], "rejected": [*HISTORY, BAD], "score_chosen": 9.0}),
         (
             "UltraFeedback Binarized",

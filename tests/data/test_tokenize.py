@@ -88,3 +88,11 @@ def test_a_cut_prompt_keeps_its_start_token():
 def test_a_malformed_row_is_named(tokenizer):
     with pytest.raises(UserError, match=r"Row 1: .*rejected"):
         tokenize_pairs([*tiny.records(1), {"prompt": "a", "chosen": "b"}], tokenizer)
+
+
+def test_whole_texts_beside_a_prompt_column_are_not_read_twice(tokenizer):
+    whole = [{"prompt": "the cat", "chosen": f"the cat {word}", "rejected": "the cat ran"} for word in ("sat", "far")]
+    with pytest.raises(UserError, match="both responses repeat the prompt"):
+        tokenize_pairs(whole, tokenizer)
+    assert tokenizer.decode(tokenize_pairs(whole, tokenizer, ignore_columns="prompt").ids(0)[1]) == " sat</s>"
+    assert len(tokenize_pairs(whole + tiny.records(2), tokenizer)) == 4

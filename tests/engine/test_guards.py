@@ -28,8 +28,7 @@ def _step_on_nan(placement, stage):
     options = {"weight_placement": placement, "learning_rate": 0.1, "dtype": "bfloat16"}
     engine = PreferenceEngine(model, {"zero_optimization": {"stage": stage}}, **options)
     before = engine.score(pairs)
-    with pytest.raises(FloatingPointError):
-        engine.train_step(pairs, before.index_fill(0, torch.tensor([1]), torch.nan))
+    assert engine.train_step(pairs, before.index_fill(0, torch.tensor([1]), torch.nan))["grad_norm"] == torch.inf
     unchanged = torch.equal(engine.score(pairs), before)
     return unchanged, engine.train_step(pairs, before)["grad_norm"] > 0
 

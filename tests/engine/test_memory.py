@@ -1,9 +1,11 @@
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fdpo_ds import Pairs, PreferenceEngine
+from fdpo_ds.engine import fitting
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.memory import MemoryPlan
 from fdpo_ds.engine.placement import should_gather
@@ -101,3 +103,24 @@ def test_training_fits_itself_to_a_capped_gpu(gib, checkpoints):
     assert (layers > 0) == checkpoints
     assert abs(steps[0]["logratios/chosen"]) < 0.01
     assert steps[-1]["grad_norm"] > 0
+
+
+def _recovery_from_running_out():
+    model = tiny.with_lora(tiny.model())
+    engine = PreferenceEngine(model, dtype="float32")
+    plan, outputs = engine.fit_memory(tiny.random_pairs(4)), []
+    attention = model.base_model.model.model.layers[1].self_attn
+    attention.register_forward_pre_hook(
+        lambda _, __, named: outputs.append(weakref.ref(named["hidden_states"])), with_kwargs=True
+    )
+
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    attention.k_proj.register_forward_pre_hook(run_out)
+    fits = fitting._fits(engine.placement, plan, [9, 9, 9], [9, 2, 2])
+    return fits, [output() is None for output in outputs]
+
+
+def test_a_pack_that_runs_out_of_memory_is_freed_for_the_next_try():
+    assert on_ranks(1, _recovery_from_running_out) == [(False, [True])]

@@ -190,3 +190,15 @@ def test_real_data_on_two_ranks(tmp_path):
         expected = plain.logps(AutoModelForCausalLM.from_pretrained("base"), ids).mean(0)
     (step,) = tiny.read_jsonl("out/metrics.jsonl")
     assert [step["logps/chosen"], step["logps/rejected"]] == pytest.approx(expected.tolist(), rel=1e-5)
+
+
+@pytest.mark.parametrize("placement", ["gathered", "sharded"])
+def test_biased_layers_round_alike_before_and_after_zero3_starts(placement, common, tmp_path):
+    model = tiny.model(attention_bias=True, mlp_bias=True, num_hidden_layers=4)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter)
+    model.save_pretrained(tiny.save_model(tmp_path / "base"))
+    options = {"model_name_or_path": "base", "learning_rate": 0, "weight_placement": placement}
+    fdpo("train", dtype="bfloat16", scoring_path="plain", output_dir="out", **common | options)
+    assert pd.read_parquet("out/logratios/epoch-1.parquet")["chosen_logratio"].abs().max() < 0.002

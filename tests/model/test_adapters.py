@@ -17,7 +17,7 @@ from fdpo_ds.model.files import find_model
 from fdpo_ds.model.loading import outline_model
 from fdpo_ds.model.settings import LoraSettings
 from tests import plain, tiny
-from tests.model.test_scorer import PLAIN
+from tests.model.test_scorer import PACKED, PLAIN
 from tests.ranks import RankError, fdpo
 
 
@@ -160,3 +160,12 @@ def test_a_gated_model_gets_one_line(monkeypatch):
         UserError, match=r"\ACannot get the model someone/gated \(GatedRepoError\)[^\n]*hf auth login`\.\Z"
     ):
         find_model("someone/gated")
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe"])
+def test_fused_experts_get_no_adapter(family, tmp_path):
+    files = find_model(str(tiny.save_model(tmp_path / "base", family, **PACKED[family])))
+    model = outline_model(files, LoraSettings(lora_dropout=0.1))
+    adapted = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    assert sum("self_attn" in name for name in adapted) == 2 * 4 * 2
+    assert not any(".experts." in name or ".mlp.gate." in name for name in adapted)

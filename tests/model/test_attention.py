@@ -69,7 +69,7 @@ def documented_varlen(query, key, value, query_offsets, key_offsets, most_querie
 @pytest.mark.parametrize("kernel", ["flash-attn", "torch-varlen"])
 @pytest.mark.parametrize("window", [None, 4])
 def test_cuda_kernels_get_the_arguments_they_document(kernel, window, monkeypatch):
-    def flash(*args, softmax_scale, causal, window_size, softcap):
+    def flash(*args, softmax_scale, causal, window_size, softcap, deterministic):
         return documented_varlen(*args, softmax_scale, window_size)
 
     def varlen(*args, scale, window_size, enable_gqa=False):

@@ -1,0 +1,146 @@
+"""launch/slurm.sbatch on a real two-node Slurm, inside a network namespace that has only loopback."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+from tests.ranks import flags
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+ReturnToService=2
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=1
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=1
+PartitionName=all Nodes=n1,n2 Default=YES State=UP
+"""
+DAEMONS = """
+ip link set lo up
+mungekey --create --keyfile munge.key
+munged --foreground --force --key-file munge.key --socket $PWD/munge.socket --pid-file munge.pid --seed-file seed &
+until [ -S munge.socket ]; do sleep 0.1; done
+slurmctld -D -c & slurmd -D -N n1 & slurmd -D -N n2 &
+wait
+"""
+
+
+def wait_until(condition, explain):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.3)
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    if not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged", "ip"))):
+        pytest.skip("Slurm is not installed")
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        pytest.skip("Slurm needs root here, to make a network namespace")
+    # Short, because a socket's path has a limit.
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        Path(folder, "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder))
+        own = {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        command = ["unshare", "--net", "bash", "-ec", DAEMONS]
+        daemons = subprocess.Popen(
+            command, cwd=folder, env=os.environ | own, stdout=log, stderr=log, start_new_session=True
+        )
+
+        def run(*words):
+            inside = ["nsenter", f"--net=/proc/{daemons.pid}/ns/net", *map(str, words)]
+            return subprocess.run(inside, env=os.environ | own, capture_output=True, text=True).stdout.strip()
+
+        try:
+            wait_until(lambda: Path(folder, "munge.socket").exists(), Path(folder, "log").read_text)
+            wait_until(lambda: run("sinfo", "-h", "-o", "%D %t") == "2 idle", Path(folder, "log").read_text)
+            yield run
+            run("scancel", "--me")
+        finally:
+            os.killpg(daemons.pid, signal.SIGKILL)
+
+
+class Job:
+    def __init__(self, slurm, **settings):
+        script = tiny.ROOT / "launch/slurm.sbatch"
+        self.slurm, self.id = (
+            slurm,
+            slurm("sbatch", "--parsable", "--nodes=2", "--output=log", script, *flags(**settings)),
+        )
+
+    def field(self, name):
+        return dict(word.partition("=")[::2] for word in self.slurm("scontrol", "show", "job", self.id).split())[name]
+
+    def wait_until(self, condition):
+        wait_until(condition, lambda: self.field("JobState") + Path("log").read_text())
+
+    def wait_for_a_step_after(self, count):
+        metrics = Path("out/metrics.jsonl")
+        self.wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") > count)
+
+
+def test_a_signalled_job_requeues_and_a_cancelled_one_does_not(slurm, model_dir, data_file):
+    settings = {"model_name_or_path": model_dir, "dataset_name": data_file, "global_batch_size": 1, "report_to": "none"}
+    settings |= {"max_steps": 600, "learning_rate": 1e-4, "lora_dropout": 0.1, "track_pairs": 0}
+    settings["dataset_name"] = tiny.write_jsonl(data_file, tiny.records(600))
+    job = Job(slurm, output_dir="out", **settings)
+    job.wait_for_a_step_after(0)
+    slurm("scancel", "--signal=USR1", job.id)
+    job.wait_until(lambda: job.field("Restarts") == "1" and job.field("JobState") != "COMPLETING")
+    stopped_at = len(tiny.read_jsonl("out/metrics.jsonl"))
+    assert Path(f"out/checkpoints/step-{stopped_at}").exists()
+
+    slurm("scontrol", "update", f"JobId={job.id}", "StartTime=now")
+    job.wait_for_a_step_after(stopped_at)
+    slurm("scancel", job.id)
+    job.wait_until(lambda: job.field("JobState") == "CANCELLED" and not slurm("squeue", "-h"))
+    assert job.field("Restarts") == "1"
+    assert f"Continuing from out/checkpoints/step-{stopped_at}" in Path("log").read_text()
+    assert json.loads(Path("out/run.json").read_text())["facts"]["world_size"] == 2
+
+    steps = tiny.read_jsonl("out/metrics.jsonl")
+    assert [step["step"] for step in steps] == list(range(1, len(steps) + 1))
+    assert Path(f"out/checkpoints/step-{len(steps)}").exists()
+
+
+def test_a_job_finishes_with_no_network(slurm, data_file):
+    from fdpo_ds.model.files import find_model
+
+    find_model(tiny.SMOLLM)
+    job = Job(
+        slurm,
+        model_name_or_path=tiny.SMOLLM,
+        dataset_name=data_file,
+        dataset_train_split="train[:2]",
+        output_dir="out",
+        track_pairs=0,
+    )
+    job.wait_until(lambda: job.field("JobState") in ("COMPLETED", "FAILED"))
+    assert job.field("JobState") == "COMPLETED", Path("log").read_text()
+    assert Path("out/final/adapter_model.safetensors").exists()
+
+
+def test_a_real_failure_is_not_requeued(slurm, model_dir):
+    job = Job(slurm, model_name_or_path=model_dir, dataset_name="missing.jsonl")
+    job.wait_until(lambda: job.field("JobState") == "FAILED")
+    assert job.field("Restarts") == "0"
+    assert "There is no file or folder missing.jsonl" in Path("log").read_text()
