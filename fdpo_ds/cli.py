@@ -1,5 +1,6 @@
 """The `fdpo` command. Settings are checked before anything heavy is imported."""
 
+import io
 import logging
 import os
 import sys
@@ -138,6 +139,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         add_flags(commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False), settings)
     for name, value in _MLFLOW_DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Batch jobs often run in an ASCII locale, and messages hold β and ×.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
     try:
         arguments, unknown = parser.parse_known_args(shield_values(sys.argv[1:] if argv is None else argv))

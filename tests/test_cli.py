@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,24 @@ def test_mistakes_are_named(arguments, recipe, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["train", *arguments.split()])
     assert message in capsys.readouterr().err
+
+
+def test_a_hostfile_launch_on_two_nodes(model_dir, data_file):
+    Path("hosts").write_text("localhost slots=1\n127.0.0.1 slots=1\n")
+    launcher = [
+        "deepspeed",
+        "--hostfile",
+        "hosts",
+        "--no_ssh",
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        free_port(),
+    ]
+    settings = flags(model_name_or_path=model_dir, dataset_name=data_file, output_dir="out", report_to="none")
+    with ThreadPoolExecutor() as nodes:
+        list(nodes.map(lambda node: shell(*launcher, "--node_rank", node, SCRIPT, *settings), [0, 1]))
+    assert json.loads(Path("out/run.json").read_text())["facts"]["world_size"] == 2
 
 
 def test_settings_are_checked_without_importing_torch():

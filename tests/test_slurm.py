@@ -36,6 +36,8 @@ PartitionName=all Nodes=n1,n2 Default=YES State=UP
 """
 DAEMONS = """
 ip link set lo up
+# glibc resolves no IPv4 address while 127.0.0.1 is the only one.
+ip address add 127.0.0.2/8 dev lo
 mungekey --create --keyfile munge.key
 munged --foreground --force --key-file munge.key --socket $PWD/munge.socket --pid-file munge.pid --seed-file seed &
 until [ -S munge.socket ]; do sleep 0.1; done
@@ -45,7 +47,7 @@ wait
 
 
 def wait_until(condition, explain):
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + 180
     while not condition():
         assert time.monotonic() < deadline, explain()
         time.sleep(0.3)

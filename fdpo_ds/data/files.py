@@ -82,11 +82,17 @@ def _table(file: Path, columns: Collection[str]) -> Records:
         header = cells.get((first, sign), [])
         if len({column_key(name) for name in header if name.strip()}) < sum(bool(name.strip()) for name in header):
             raise UserError(f"{file}, line {first + 1}: two columns have the same name. Rename one.")
+        is_spaced = bool(top) and top[first].rstrip("\n") == f"{sign} ".join(name.strip() for name in header)
         reader = csv.reader(chain(top[first + 1 :], lines), delimiter=sign, strict=True)
         place = f"line {first + 2}"
         try:
             for values in reader:
                 if any(value.strip() for value in values) and values != header:
+                    if is_spaced and len(values) > 1 and all(value.startswith(" ") for value in values[1:]):
+                        raise UserError(
+                            f"{file}, {place}: a space follows every {sign!r}, as in the header, so it is unclear "
+                            "whether it belongs to the text. Remove the spaces from the header if it does."
+                        )
                     named = len(header) - next((i for i, name in enumerate(reversed(header)) if name.strip()), 0)
                     if len(values) < named or any(value.strip() for value in values[named:]):
                         raise csv.Error(f"{len(values)} cells under {named} columns")

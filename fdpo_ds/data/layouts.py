@@ -60,6 +60,10 @@ def known_columns(settings: LayoutSettings) -> set[str]:
     return {column_key(name) for name in (*names, *named_columns(settings))}
 
 
+def has_prompt_column(record: Any) -> bool:
+    return isinstance(record, Mapping) and any(column_key(name) in _PROMPTS for name in record)
+
+
 def read_comparison(record: Any, settings: TokenSettings) -> Comparison:
     row = Row(record, settings)
     if isinstance(nested := row.left.get("input"), Mapping) and "messages" in nested:

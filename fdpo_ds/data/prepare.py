@@ -17,7 +17,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from fdpo_ds.data.columns import TIE, Unusable
-from fdpo_ds.data.layouts import known_columns, read_comparison
+from fdpo_ds.data.layouts import has_prompt_column, known_columns, read_comparison
 from fdpo_ds.data.pairs import Pairs, PairWriter
 from fdpo_ds.data.rendering import Renderer, Texts
 from fdpo_ds.data.settings import DataSettings, TokenSettings
@@ -145,8 +145,16 @@ def _write_pairs(rows: Rows, tokenizer: Any, settings: TokenSettings, stream: Bi
 def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, account: Account) -> Iterator[tuple[int, Texts]]:
     layouts: dict[str, None] = {}
     count = echoes = 0
+    file_has_prompts: dict[str, bool] = {}
     for row, place, record in rows:
         try:
+            # Or a row that lost its prompt would be taken for one with an implicit prompt.
+            has_prompt = has_prompt_column(record)
+            if (
+                isinstance(record, dict)
+                and file_has_prompts.setdefault(place.rpartition(", ")[0], has_prompt) != has_prompt
+            ):
+                raise UserError("some rows have a prompt column and some have none. Give all rows the same columns.")
             comparison = read_comparison(record, settings)
             texts = renderer.render(comparison)
             prompt_format = "chat" if texts.is_chat else "plain"

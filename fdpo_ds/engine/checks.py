@@ -13,7 +13,7 @@ from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.placement import Placement
 from fdpo_ds.engine.settings import MemorySettings
-from fdpo_ds.errors import UserError
+from fdpo_ds.errors import UserError, first_line
 from fdpo_ds.model.families import causal_lm, context_limit, is_quantized
 
 _TOLERANCE_NATS = {torch.float32: 0.002, torch.bfloat16: 0.25}
@@ -27,6 +27,8 @@ def check_deepspeed_file(file: DeepSpeedFile) -> None:
     except pydantic.ValidationError as error:
         problems = "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
         raise UserError(f"{file.name}: {problems}.") from None
+    except (ValueError, TypeError, AttributeError, AssertionError) as error:
+        raise UserError(f"{file.name} has a value that DeepSpeed cannot use: {first_line(error)}") from None
 
 
 def check_quantization(model: Any, settings: MemorySettings, file: DeepSpeedFile) -> None:

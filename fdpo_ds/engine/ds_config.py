@@ -41,7 +41,7 @@ def _without_auto(section: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: _without_auto(value) if isinstance(value, Mapping) else value
         for key, value in section.items()
-        if value != "auto"
+        if value is not None and str(value).strip().lower() != "auto"
     }
 
 
@@ -62,7 +62,11 @@ class DeepSpeedFile:
                 name, values = str(source), hjson.loads(Path(source).read_text(encoding="utf-8-sig"))
             except (OSError, ValueError) as error:
                 raise UserError(f"Cannot read the DeepSpeed file {source}: {error}") from None
-        if not isinstance(values, Mapping) or "distributed_type" in values:
+        if (
+            not isinstance(values, Mapping)
+            or "distributed_type" in values
+            or (not values and not isinstance(source, Mapping))
+        ):
             raise UserError(f"{name} is not a DeepSpeed JSON file. See ds_configs/zero3.json for one.")
         file = cls(name, _without_auto(values))
         file._check_supported()

@@ -31,7 +31,7 @@ def merge(settings: MergeSettings) -> None:
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         if (card := files.adapter / "README.md").exists():
-            draft.joinpath(card.name).write_text(
-                card.read_text().replace("library_name: peft", "library_name: transformers")
+            draft.joinpath(card.name).write_bytes(
+                card.read_bytes().replace(b"library_name: peft", b"library_name: transformers")
             )
     log.info("Wrote %s.", settings.output_dir)

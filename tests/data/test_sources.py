@@ -93,6 +93,7 @@ def test_unusable_rows_are_accounted_for(tmp_path, tokenizer):
         ("a.jsonl", (LINES + "{oops\n").encode(), "a.jsonl, line 11: not valid JSON"),
         ("a.jsonl", (LINES + '{"prompt": "a", "chosen": "b", "rejected": null}').encode(), "line 11: .*rejected"),
         ("a.jsonl", LINES.encode("utf-16"), "Save it as UTF-8"),
+        ("a.jsonl", (LINES + '{"chosen": "a b", "rejected": "a c"}').encode(), "line 11: some rows have a prompt"),
         ("a.jsonl", b"", "nothing to train on"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "a.jsonl.gz cannot be read"),
         ("a.parquet", b"text", "a.parquet cannot be read"),

@@ -52,6 +52,7 @@ def test_messages_in_cells(write, tokenizer):
     ("text", "message"),
     [
         (table() + "a,b,c,d\n", "a.csv, line 6: 4 cells under 3 columns"),
+        ("prompt, chosen, rejected\na, b, c\n", "line 2: a space follows every"),
         (table() + "a,b\n", "line 6: 2 cells"),
         (table() + 'a,"b,c\nd,e,f\n', "line 6: unexpected end of data"),
         (table(["prompt", "chosen", "Chosen"]), "line 1: two columns"),

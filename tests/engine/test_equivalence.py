@@ -32,7 +32,7 @@ CONFIGS = {
     "zero2": shipped("zero2"),
     "zero2_offload": shipped("zero2", offload_optimizer={"device": "cpu"}),
     "zero1": shipped("zero2", stage=1),
-    "zero0": {},
+    "zero0": {"zero_optimization": {"stage": 0}},
 }
 
 
