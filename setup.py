@@ -12,7 +12,7 @@ setup(
         "datasets>=5.2",
         # fdpo_ds/engine/zero.py uses DeepSpeed's internals, so a new minor version needs a test run.
         "deepspeed>=0.20.4,<0.21",
-        "filelock",
+        "filelock>=4.7",
         "fsspec",
         "hjson",
         "huggingface_hub",

@@ -24,7 +24,11 @@ def write_run(folder: Path, number: int, pairs: int) -> None:
         Snapshot(epoch * steps, epoch, columns).write(snapshot_folder(folder, "train") / f"epoch-{epoch}.parquet")
     settings = {"divergence": ("squaredpo", "chipo", "dpo")[number % 3], "seed": number // 3, "run_name": None}
     facts = {"total_steps": 4 * steps, "generator_argmin": 1, "reference_is_initial_model": True}
-    (folder / "run.json").write_text(json.dumps({"format": 1, "settings": settings, "facts": facts}))
+    (folder / "run.json").write_text(
+        json.dumps(
+            {"format": 1, "settings": settings, "identity": {"divergence": settings["divergence"]}, "facts": facts}
+        )
+    )
     names = [*CURVES, *(f"other{index}" for index in range(14))]
     lines = [{"step": step} | dict(zip(names, rng.random(len(names)), strict=True)) for step in range(1, 4 * steps + 1)]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -33,6 +33,7 @@ def analyze_generator(generator: str, alpha: float = 0.5) -> dict[str, Any]:
         "reasons": {name: verdict.reason for name, verdict in verdicts.items()},
         "same_loss_as": f.twin and asdict(f.twin),
         "linear_term_note": f.linear_term_note,
+        "start_note": f.start_note,
     }
 
 
@@ -53,6 +54,7 @@ def _describe(facts: dict[str, Any]) -> str:
         facts["linear_term_note"]
         or "Resistance is about f as written: adding c·(t − 1) moves its minimum, not its loss."
     ]
+    notes += filter(None, [facts["start_note"]])
     if facts["f_at_1"]:
         notes.append(f"f(1) = {facts['f_at_1']:.6g}, and training needs 0.")
     return "\n".join([*(f"{title + ':':24}{text}" for title, text in lines.items()), "", *notes])

@@ -9,6 +9,7 @@ from fdpo_ds.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_FREE_RESTARTS = 2
 STOPPED_EXIT_CODE = 75
 """EX_TEMPFAIL: the run is saved, and the same command continues it."""
 
@@ -20,14 +21,16 @@ class Stopped(Exception):
 class StopSignal:
     """Signals only set a flag. The ranks act on it together, between steps."""
 
-    received = False
+    received = 0
+    """The signal's number."""
+    has_made_progress = False
 
     @classmethod
     def listen(cls) -> None:
-        def note(*_: object) -> None:
-            cls.received = True
+        def note(number: int, _: object) -> None:
+            cls.received = number
 
-        cls.received = False
+        cls.received, cls.has_made_progress = 0, False
         for number in (signal.SIGUSR1, signal.SIGTERM):
             signal.signal(number, note)
 
@@ -43,17 +46,31 @@ def adopt_slurm_ranks() -> None:
     # Jobs that share a node need different ports, below the range that the kernel hands out.
     env.setdefault("MASTER_PORT", str(20_000 + int(env["SLURM_JOB_ID"]) % 10_000))
     env["RANK"], env["WORLD_SIZE"] = env["SLURM_PROCID"], env["SLURM_STEP_NUM_TASKS"]
-    # With --gpus-per-task, each task sees only its own GPU, as number 0.
-    sees_one_gpu = "SLURM_GPUS_PER_TASK" in env and "," not in env.get("CUDA_VISIBLE_DEVICES", "")
+    # Where Slurm binds a GPU to each task, the task sees it as number 0.
+    sees_one_gpu = len(list(filter(None, env.get("CUDA_VISIBLE_DEVICES", "").split(",")))) == 1
     env["LOCAL_RANK"] = "0" if sees_one_gpu else env["SLURM_LOCALID"]
 
 
 def requeue_if_asked() -> None:
     """launch/slurm.sbatch asks for it. A job that was cancelled is no longer running, and stays cancelled."""
-    job = os.environ.get("SLURM_JOB_ID")
-    if not (job and os.environ.get("FDPO_REQUEUE")):
+    env = os.environ
+    if not env.get("FDPO_REQUEUE"):
         return
-    state = subprocess.run(["squeue", "--noheader", "--jobs", job, "--format", "%T"], capture_output=True, text=True)
+    is_stuck = StopSignal.received == signal.SIGUSR1 and not StopSignal.has_made_progress
+    if is_stuck and int(env.get("SLURM_RESTART_COUNT", "0")) >= _FREE_RESTARTS:
+        log.error(
+            "The time limit came before any progress, so the job is not requeued. Raise --time, or set --track_pairs."
+        )
+        return
+    # An array's own id would stand for all of its tasks.
+    job = (
+        f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+        if "SLURM_ARRAY_TASK_ID" in env
+        else env["SLURM_JOB_ID"]
+    )
+    state = subprocess.run(["squeue", "--noheader", "--jobs", job, "--format", "%T"], stdout=subprocess.PIPE, text=True)
     if "RUNNING" in state.stdout.split():
         log.info("Requeueing job %s.", job)
-        subprocess.run(["scontrol", "requeue", job], check=False)
+        state = subprocess.run(["scontrol", "requeue", job], text=True)
+    if state.returncode:
+        log.error("Job %s could not be requeued. Submit it again.", job)

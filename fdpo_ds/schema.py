@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from fdpo_ds.errors import UserError, suggestion
 
@@ -16,6 +16,12 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
     )
+
+    @field_validator("*")
+    @classmethod
+    def _expand_home(cls, value: Any) -> Any:
+        """No shell does this for a recipe, or after an equals sign."""
+        return value.expanduser() if isinstance(value, Path) else value
 
     @classmethod
     def parse(cls, values: dict[str, Any], origin: str = "") -> Self:

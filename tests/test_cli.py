@@ -47,7 +47,7 @@ def test_defaults(parsed):
 
 
 def test_flags_win_over_the_recipe(parsed):
-    Path("r.yaml").write_text("learning_rate: 1e-5\nbeta: 0.2\nlora_target_modules: [o_proj]\n")
+    Path("r.yaml").write_text("output_dir: ~/x\nlearning_rate: 1e-5\nbeta: 0.2\nlora_target_modules: [o_proj]\n")
     settings = parsed(
         "--beta=0.3",
         "--config",
@@ -60,6 +60,7 @@ def test_flags_win_over_the_recipe(parsed):
     )
     assert (settings.learning_rate, settings.beta, settings.group_by_prompt) == (1e-5, 0.3, True)
     assert settings.lora_target_modules == ["q_proj", "k_proj", "v_proj"]
+    assert settings.output_dir == Path.home() / "x"
 
 
 @pytest.mark.parametrize("recipe", sorted(tiny.ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)

@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from io import BytesIO
 from itertools import islice
@@ -129,7 +130,7 @@ def _write_pairs(rows: Rows, tokenizer: Any, settings: TokenSettings, stream: Bi
     writer, account, encoder = PairWriter(stream), Account(), PairTokenizer(tokenizer)
     with tqdm(rows, "Tokenizing", unit=" rows", delay=2, leave=False) as counted:
         rendered = _render(iter(counted), Renderer(tokenizer), settings, account)
-        while batch := dict(islice(rendered, _BATCH_ROWS)):
+        for batch in _read_ahead(rendered):
             for (row, texts), whole in zip(batch.items(), encoder.encode(list(batch.values())), strict=True):
                 ids = encoder.cut(whole, settings.max_length)
                 if ids[1] == ids[2]:
@@ -140,6 +141,15 @@ def _write_pairs(rows: Rows, tokenizer: Any, settings: TokenSettings, stream: Bi
                 writer.add(row, ids, prompt=xxhash.xxh3_64_intdigest(texts.prompt.encode()) >> 1)
     account.skipped.sort()
     return writer.index(), account
+
+
+def _read_ahead(rendered: Iterator[tuple[int, Texts]]) -> Iterator[dict[int, Texts]]:
+    """The tokenizer works outside Python's lock, so the next batch is read meanwhile."""
+    with ThreadPoolExecutor(1) as reader:
+        upcoming = reader.submit(lambda: dict(islice(rendered, _BATCH_ROWS)))
+        while batch := upcoming.result():
+            upcoming = reader.submit(lambda: dict(islice(rendered, _BATCH_ROWS)))
+            yield batch
 
 
 def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, account: Account) -> Iterator[tuple[int, Texts]]:

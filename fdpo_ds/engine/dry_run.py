@@ -9,7 +9,7 @@ import yaml
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.planning import epoch_batches, plan_packs
 from fdpo_ds.engine.ds_config import DeepSpeedFile
-from fdpo_ds.engine.job import prepare_job
+from fdpo_ds.engine.job import output_dir, prepare_job
 from fdpo_ds.engine.memory import MemoryPlan
 from fdpo_ds.engine.placement import OPTIMIZER_BYTES, should_gather
 from fdpo_ds.engine.settings import TrainSettings
@@ -17,7 +17,7 @@ from fdpo_ds.errors import UserError
 from fdpo_ds.model.families import is_quantized, obstacle_to_packing
 from fdpo_ds.model.footprint import Footprint
 from fdpo_ds.model.loading import outline_model
-from fdpo_ds.tracking.folder import default_output_dir, refuse_finished
+from fdpo_ds.tracking.folder import check_same_run, check_usable
 
 _GIB = 2**30
 _STEPS_TO_PLAN = 200
@@ -86,9 +86,15 @@ def _largest_pack(
 
 
 def dry_run(settings: TrainSettings) -> None:
-    folder = settings.output_dir or default_output_dir(settings.recipe())
-    refuse_finished(folder)
+    folder = output_dir(settings)
+    check_usable(folder)
     job = prepare_job(settings, settings.world_size)
+    if any(folder.glob("checkpoints/step-*")):
+        identity = job.identity(job.settings.dtype)
+        # What auto means is only known on the job's own device.
+        check_same_run(folder, {name: value for name, value in identity.items() if (name, value) != ("dtype", "auto")})
+    # Which pairs the CHES filter drops is not known yet, but how many is.
+    job = job.keeping(np.arange(max(1, round((1 - settings.drop_highest_ches) * len(job.splits["train"])))), "")
     settings, pairs = job.settings, job.splits["train"]
     for files in (job.policy, job.reference):
         files.check_weights()

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from fdpo_ds.model.families import obstacle_to_packing
 from fdpo_ds.model.files import ModelFiles, find_model
 from fdpo_ds.model.loading import outline_model
 from fdpo_ds.objective.divergences import get_divergence
+from fdpo_ds.tracking.folder import default_output_dir
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +76,14 @@ class Job:
     def keeping(self, positions: np.ndarray, reason: str) -> "Job":
         """With only these training pairs, and the others accounted for."""
         return replace(self, data=self.data | {"train": self.data["train"].keeping(positions, reason)})
+
+
+def output_dir(settings: TrainSettings) -> Path:
+    recipe = settings.recipe()
+    if DeepSpeedFile.read(settings.deepspeed).get("gradient_accumulation_steps"):
+        # The batch then follows the ranks. On other hardware the run must be found and refused, not begun again.
+        del recipe["global_batch_size"]
+    return settings.output_dir or default_output_dir(recipe)
 
 
 def prepare_job(settings: TrainSettings, ranks: int) -> Job:

@@ -11,7 +11,7 @@ from itertools import count, islice
 import numpy as np
 import torch
 
-from fdpo_ds.cluster import Stopped
+from fdpo_ds.cluster import Stopped, StopSignal
 from fdpo_ds.data.planning import epoch_batches
 from fdpo_ds.engine.checkpoints import Checkpoints, Progress
 from fdpo_ds.engine.engine import PreferenceEngine
@@ -75,6 +75,7 @@ class Loop:
         metrics = self.engine.train_step(batch.pairs, batch.logps)
         seconds = time.perf_counter() - self._started
         progress.step += 1
+        StopSignal.has_made_progress = True
         is_skipped = not math.isfinite(metrics["grad_norm"])
         progress.nonfinite_steps += is_skipped
         progress.nonfinite_in_a_row = (progress.nonfinite_in_a_row + 1) * is_skipped
@@ -100,6 +101,7 @@ class Loop:
             self.export(f"epoch-{step // self.job.steps_per_epoch}")
         self._started = time.perf_counter()
         self.records.log_step(step, metrics)
+        StopSignal.has_made_progress = True
 
     def _checkpoint_is_due(self) -> bool:
         settings, step = self.job.settings, self.progress.step

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from fdpo_ds.cluster import StopSignal
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.checks import check_lengths
 from fdpo_ds.engine.ds_config import DeepSpeedFile
@@ -93,6 +94,7 @@ def _complete(engine: PreferenceEngine, pairs: Pairs, scores: Tensor, cache_file
     saved_at = time.monotonic()
     try:
         for _ in engine.score_into(scores, pairs, "Reference pass"):
+            StopSignal.has_made_progress = True
             if engine.world.rank == 0 and time.monotonic() - saved_at >= SAVE_SECONDS:
                 _write(cache_file, scores)
                 saved_at = time.monotonic()

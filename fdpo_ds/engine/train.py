@@ -8,7 +8,7 @@ import torch
 
 from fdpo_ds.engine.checkpoints import Checkpoint, Checkpoints, Progress
 from fdpo_ds.engine.engine import PreferenceEngine
-from fdpo_ds.engine.job import Job, prepare_job
+from fdpo_ds.engine.job import Job, output_dir, prepare_job
 from fdpo_ds.engine.loop import Loop
 from fdpo_ds.engine.reference import ScoredPairs, reference_pass
 from fdpo_ds.engine.settings import TrainSettings
@@ -16,7 +16,7 @@ from fdpo_ds.engine.startup import start_engine
 from fdpo_ds.engine.tracker import Tracker
 from fdpo_ds.engine.world import World
 from fdpo_ds.errors import UserError
-from fdpo_ds.tracking.folder import default_output_dir
+from fdpo_ds.tracking.folder import check_same_run
 from fdpo_ds.tracking.records import RunRecords
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def train(settings: TrainSettings) -> None:
     world = World.join()
     if settings.full_determinism:
         torch.use_deterministic_algorithms(True)
-    folder = settings.output_dir or world.on_first_rank(lambda: default_output_dir(settings.recipe()))
+    folder = world.on_first_rank(lambda: output_dir(settings))
     with RunRecords(folder, is_writer=world.rank == 0) as records:
         world.on_first_rank(records.claim)
         world.check_shared(folder)
@@ -40,11 +40,12 @@ def train(settings: TrainSettings) -> None:
         settings = job.settings
         if len(set(world.gather(tuple(pairs.fingerprint() for pairs in job.splits.values())))) > 1:
             raise UserError("The nodes read different data or tokenizers. Put both on a shared filesystem.")
+        identity = world.on_first_rank(lambda: job.identity(str(world.dtype(settings.dtype))))
+        world.on_first_rank(lambda: check_same_run(folder, identity))
         checkpoints = Checkpoints(folder, world, settings.save_total_limit)
         checkpoint = checkpoints.newest_whole()
         progress = checkpoint.progress if checkpoint else Progress()
-        dtype = str(world.dtype(settings.dtype))
-        world.on_first_rank(lambda: records.start(settings, job.identity(dtype), progress.step))
+        world.on_first_rank(lambda: records.start(settings, identity))
 
         splits = reference_pass(
             job.reference, job.splits, job.reference_file, job.reference_settings, settings.cache_dir
@@ -64,11 +65,9 @@ def train(settings: TrainSettings) -> None:
         world.on_first_rank(lambda: _start_records(records, job, facts, progress.step))
         loop = Loop(job, engine, splits["train"], tracker, records, checkpoints, progress)
         loop.run()
-        try:
-            # Before the model, whose folder marks the run as finished.
-            world.on_first_rank(records.write_report)
-        finally:
-            loop.export("final")
+        # Before the model, whose folder marks the run as finished.
+        world.on_first_rank(records.write_report)
+        loop.export("final")
         engine.close()
 
 

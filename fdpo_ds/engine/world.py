@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -44,7 +45,8 @@ class World:
             dist.init_process_group(
                 accelerator.communication_backend_name(), store=dist.HashStore(), rank=0, world_size=1
             )
-        deepspeed.init_distributed(verbose=False)
+        # Ranks wait in a collective while the first hashes or writes a whole model, which can take over 10 minutes.
+        deepspeed.init_distributed(verbose=False, timeout=timedelta(minutes=int(os.getenv("DEEPSPEED_TIMEOUT", "120"))))
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
     def dtype(self, setting: str) -> torch.dtype:
@@ -74,7 +76,7 @@ class World:
 
     def stop_if_signalled(self) -> None:
         """If any rank has had a stop signal, raises on all of them."""
-        if self.any(StopSignal.received):
+        if self.any(bool(StopSignal.received)):
             raise Stopped
 
     def check_shared(self, folder: Path) -> None:

@@ -3,6 +3,7 @@
 Each part of f′(e^r) is carried as mantissa · e^exponent in float64, so that e^10000 is never formed.
 """
 
+import logging
 from functools import cache, reduce
 from typing import Any
 
@@ -99,5 +100,8 @@ class _Score:
 
 @cache
 def divergence_from_formula(formula: str) -> Divergence:
-    score = _Score(Generator(formula))
+    generator = Generator(formula)
+    if generator.start_note:
+        logging.getLogger(__name__).warning(generator.start_note)
+    score = _Score(generator)
     return Divergence(formula, formula, score, score.exponent)

@@ -134,6 +134,10 @@ class Generator:
         ends = [_limit(self.f, 0), _limit(self.f, sympy.oo)]
         if len(brackets) > _MOST_MINIMA or not signs or ends[0] is None or ends[1] is None:
             return None
+        for (point, rises), end, is_outward in zip((signs[0], signs[-1]), ends, (True, False), strict=True):
+            # Still falling where the scan ends, and higher in the limit: there is a minimum out of sight.
+            if end and rises == is_outward and end[0] > _real(self._f_at, point) + 1e-30:
+                return None
         candidates = [(float(_real(self._f_at, point)), point) for point in map(self._turning_point, brackets)]
         lowest = min((value for value, _ in candidates), default=math.inf)
         # An end wins only where no point attains its value.
@@ -228,6 +232,15 @@ class Generator:
                     f"and is {'not ' * verdict}displacement-resistant."
                 )
         return None
+
+    @property
+    def start_note(self) -> str | None:
+        """Training starts at r = 0, where the score's slope is f″(1)."""
+        rise = _real(self._slope_at, 1 + 1e-9) - _real(self._slope_at, 1 - 1e-9)
+        if rise > 1e-20:
+            return None
+        effect = "pushes the wrong way" if rise < -1e-20 else "has no gradient"
+        return f"f″(1) is not positive, so at the reference, where training starts, the loss {effect}."
 
     def check_trainable(self) -> None:
         if self.at_one:

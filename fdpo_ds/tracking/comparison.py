@@ -11,6 +11,7 @@ from fdpo_ds.tracking.displacement import Snapshot, monotone_counts, summary
 from fdpo_ds.tracking.runs import Run
 
 _BOOKKEEPING = {"output_dir", "run_name", "cache_dir", "report_to"}
+_SOURCES = {"model_name_or_path", "ref_model_name_or_path", "dataset_name", "dataset_train_split"}
 _MUST_MATCH = {"train_fingerprint": "training data", "reference_fingerprint": "reference models"}
 
 
@@ -45,12 +46,20 @@ def differing_settings(runs: list[Run]) -> list[str]:
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
-    names = sorted(set(differing_settings(runs)) - {"seed", "divergence"})
+    # How often a run saved, or on what hardware, does not make it another experiment.
+    deciding = _SOURCES.union(*(run.identity for run in runs))
+    names = sorted(deciding.intersection(differing_settings(runs)) - {"seed", "divergence"})
     members: dict[Any, list[Run]] = {}
     repeats: Counter[Any] = Counter()
     for run in runs:
         label = ", ".join([run.settings["divergence"], *(f"{name}={run.settings.get(name)}" for name in names)])
-        key = label, len(run.steps), len(run.snapshots), *(run.facts.get(fact) for fact in _MUST_MATCH)
+        key = (
+            label,
+            len(run.steps),
+            len(run.snapshots),
+            str(run.identity | {"seed": None}),
+            *(run.facts.get(fact) for fact in _MUST_MATCH),
+        )
         # A second run with the same seed is no new sample, and would make the interval look tighter than it is.
         repeats[key, run.settings["seed"]] += 1
         members.setdefault((*key, repeats[key, run.settings["seed"]]), []).append(run)
@@ -69,6 +78,8 @@ def cautions(runs: list[Run]) -> list[str]:
         if len(sides) > 1:
             listing = " | ".join(", ".join(names) for names in sides.values())
             notes.append(f"These runs are not comparable: their {what} differ ({listing}).")
+    if len({run.facts.get("validation_fingerprint") for run in runs} - {None}) > 1:
+        notes.append("The validation figures are not comparable: they are of different pairs.")
     for run in runs:
         if len(run.steps) < run.facts["total_steps"]:
             notes.append(f"{run.name} is unfinished: {len(run.steps):,} of {run.facts['total_steps']:,} steps.")

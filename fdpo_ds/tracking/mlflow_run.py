@@ -57,7 +57,15 @@ def _short(name: str, *others: str) -> str:
     return (short or name) + (f" and {len(others)} more" if others else "")
 
 
-def create_run(record: dict[str, Any], folder: Path) -> str:
+def ensure_run(record: dict[str, Any], folder: Path) -> str:
+    """The record's run id, or a new run's if it has none or this store does not know it."""
+    if run_id := record["mlflow_run_id"]:
+        try:
+            return _client().get_run(run_id).info.run_id
+        except Exception as error:
+            # A server that is away must not keep a requeued job from training.
+            if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
+                return run_id
     settings, experiment_name = record["settings"], os.environ.get("MLFLOW_EXPERIMENT_NAME") or "fdpo"
     tags = {"divergence": settings["divergence"], "model": _short(settings["model_name_or_path"])}
     tags |= {"data": _short(*settings["dataset_name"]), "output_dir": str(folder.resolve())}
@@ -207,9 +215,7 @@ def _input(role: str, names: list[str], split: str, facts: dict[str, Any]) -> An
 def sync(settings: SyncSettings) -> None:
     for folder in settings.runs:
         record = read_record(folder)
-        if not record["mlflow_run_id"]:
-            record["mlflow_run_id"] = create_run(record, folder)
-            write_record(folder, record)
+        write_record(folder, record | {"mlflow_run_id": ensure_run(record, folder)})
         try:
             Mirror(folder).push("FINISHED" if (folder / "final").exists() else "KILLED")
         except Exception as error:

@@ -17,7 +17,7 @@ from tqdm import tqdm
 import fdpo_ds
 from fdpo_ds.cluster import Stopped
 from fdpo_ds.data.prepare import Prepared
-from fdpo_ds.errors import UserError
+from fdpo_ds.errors import UserError, first_line
 from fdpo_ds.storage import atomically
 from fdpo_ds.tracking import folder as output_folder
 from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder, summary
@@ -58,37 +58,29 @@ class RunRecords:
         """Takes the folder for this process, unless a run has finished in it or is using it."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._open.enter_context(FileLock(self.folder / ".lock", timeout=0))
+            self._open.enter_context(FileLock(self.folder / ".lock", timeout=0, fallback_to_soft=False))
         except Timeout:
             raise UserError(f"Another run is using {self.folder}. Choose another --output_dir.") from None
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.folder}: {error.strerror}. Choose another --output_dir.") from None
+        except (OSError, NotImplementedError) as error:
+            raise UserError(f"Cannot make and lock {self.folder}: {error}. Choose another --output_dir.") from None
         self._open.callback(self._remove_if_unused)
-        output_folder.refuse_finished(self.folder)
+        output_folder.check_usable(self.folder)
         output_folder.remove_drafts(self.folder)
 
-    def start(self, settings: TrackingSettings, identity: dict[str, Any], checkpoint_step: int) -> None:
-        """Continues the folder's run if it has the same `identity`: all that decides the result."""
-        earlier = read_record(self.folder) if checkpoint_step or (self.folder / "run.json").exists() else {}
-        before = earlier.get("identity", {})
-        changes = [
-            _change(name, before[name], value) for name, value in identity.items() if before.get(name, value) != value
-        ]
-        if changes and checkpoint_step:
-            raise UserError(
-                f"{self.folder} holds {checkpoint_step:,} steps of a run that differs from this one: "
-                f"{'; '.join(changes)}. Undo that to continue it, or choose another --output_dir."
-            )
-        if changes or not earlier:
+    def start(self, settings: TrackingSettings, identity: dict[str, Any]) -> None:
+        """Continues the folder's run if it has the same `identity`."""
+        if (self.folder / "run.json").exists() and not output_folder.differences(self.folder, identity):
+            earlier = read_record(self.folder)
+        else:
             output_folder.set_aside(self.folder)
             earlier = {"format": RECORD_VERSION, "identity": identity, "facts": {}, "mlflow_run_id": None}
         versions = {"fdpo_ds": fdpo_ds.__version__, "python": platform.python_version()}
         versions |= {package: version(package) for package in _PACKAGES}
         self._record = earlier | {"settings": settings.model_dump(mode="json"), "versions": versions}
         if settings.report_to == "mlflow":
-            from fdpo_ds.tracking.mlflow_run import Mirror, create_run
+            from fdpo_ds.tracking.mlflow_run import Mirror, ensure_run
 
-            self._record["mlflow_run_id"] = self._record["mlflow_run_id"] or create_run(self._record, self.folder)
+            self._record["mlflow_run_id"] = ensure_run(self._record, self.folder)
         write_record(self.folder, self._record)
         if settings.report_to == "mlflow":
             mirror = Mirror(self.folder)
@@ -168,14 +160,13 @@ class RunRecords:
         run = Run.read(self.folder)
         if run.snapshots:
             log.info(_DISPLACEMENT.format_map(summary(run.snapshots[-1].chosen, argmin=None)))
-        log.info("Report: %s", write_report([run], self.folder / "report"))
+        try:
+            log.info("Report: %s", write_report([run], self.folder / "report"))
+        except Exception as error:  # A figure is no reason to lose the model, which is saved next.
+            log.warning("The report failed: %s. `fdpo report %s` tries again.", first_line(error), self.folder)
 
     def _remove_if_unused(self) -> None:
         if [path.name for path in self.folder.iterdir()] == [".lock"]:
             (self.folder / ".lock").unlink()
             with suppress(OSError):
                 self.folder.rmdir()
-
-
-def _change(name: str, before: Any, now: Any) -> str:
-    return f"the {name} changed" if " " in name else f"--{name} was {before} and is {now}"

@@ -20,6 +20,7 @@ RECORDS = ("run.json", "metrics.jsonl", "skipped.jsonl", "most_displaced.jsonl",
 class Run:
     name: str
     settings: dict[str, Any]
+    identity: dict[str, Any]
     facts: dict[str, Any]
     steps: list[dict[str, float]]
     snapshots: list[Snapshot]
@@ -34,6 +35,7 @@ class Run:
             return cls(
                 name or record["settings"]["run_name"] or folder.resolve().name,
                 record["settings"],
+                record["identity"],
                 record["facts"],
                 read_lines(folder / "metrics.jsonl"),
                 [by_step[step] for step in sorted(by_step)],
@@ -73,7 +75,8 @@ def find_runs(names: list[str], downloads: Path) -> list[Run]:
         path = Path(name).expanduser()
         if path.is_dir():
             records = [path / "run.json"] if (path / "run.json").exists() else sorted(path.glob("*/run.json"))
-            if not records:
+            # A pattern such as runs/* also matches an earlier report.
+            if not records and not (path / "report.html").exists():
                 raise UserError(f"{name} holds no run.json. Give a run's --output_dir, or a folder of those.")
             folders |= dict.fromkeys(record.parent.resolve() for record in records)
         else:

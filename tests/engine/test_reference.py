@@ -202,3 +202,18 @@ def test_biased_layers_round_alike_before_and_after_zero3_starts(placement, comm
     options = {"model_name_or_path": "base", "learning_rate": 0, "weight_placement": placement}
     fdpo("train", dtype="bfloat16", scoring_path="plain", output_dir="out", **common | options)
     assert pd.read_parquet("out/logratios/epoch-1.parquet")["chosen_logratio"].abs().max() < 0.002
+
+
+def _regrouping_noise_on_a_gpu(family):
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12, "num_attention_heads": 16}
+    model, pairs = tiny.model(family, initializer_range=0.03, **shape), tiny.random_pairs(96, longest=600)
+    together = PreferenceEngine(model.requires_grad_(False)).score(pairs)
+    engine = PreferenceEngine(tiny.with_lora(model, init_lora_weights=True), max_tokens_per_pack=1500)
+    return (engine.score(pairs) - together).abs().max().item(), engine.train_step(pairs, together)["displacement/share"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_an_untrained_policy_is_not_displaced_on_a_gpu(family):
+    ((noise, displaced),) = on_ranks(1, _regrouping_noise_on_a_gpu, family)
+    assert (noise < 0.01, displaced) == (True, 0)

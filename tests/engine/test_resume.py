@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 import threading
+from itertools import cycle, islice
 from pathlib import Path
 
 import pandas as pd
@@ -151,40 +152,60 @@ def test_a_kill_in_mid_save_and_a_truncated_checkpoint(common, capsys):
     assert not list(Path("out").rglob("*.partial"))
 
 
-def _killed_after(seconds, settings):
+PHASES = {
+    "reference pass or tracking": (PreferenceEngine, "_score_round"),
+    "step": (PreferenceEngine, "train_step"),
+    "save": (checkpoints.Checkpoints, "save"),
+    "export": (PreferenceEngine, "save"),
+}
+
+
+def _killed_soon_after(phase, call, seconds, rank, settings):
+    """The timer starts inside the work, or nearly every kill would land in start-up."""
     reference.SAVE_SECONDS = 0
-    if os.environ["RANK"] == str(int(1000 * seconds) % 2):
-        timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL))
-        timer.daemon = True
-        timer.start()
+    original, calls = getattr(*PHASES[phase]), []
+
+    def timed(*args):
+        calls.append(None)
+        if len(calls) == call and os.environ["RANK"] == str(rank):
+            threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        return original(*args)
+
+    setattr(*PHASES[phase], timed)
     cli.main(["train", *flags(**settings)])
 
 
 def test_kills_at_random_moments(common, tmp_path):
-    """FDPO_TEST_KILLS=30 makes it a soak test."""
-    kills, rng = int(os.getenv("FDPO_TEST_KILLS", "3")), random.Random(0)
+    """FDPO_TEST_KILLS=32 makes it a soak test."""
+    kills, rng = int(os.getenv("FDPO_TEST_KILLS", "4")), random.Random(0)
     common |= {"dataset_name": tiny.write_jsonl(tmp_path / "many.jsonl", tiny.records(40)), "max_tokens_per_pack": 30}
-    common |= {"num_train_epochs": kills, "save_steps": 2, "lora_dropout": 0.1, "learning_rate": 1e-4}
-    for _ in range(kills):
-        if not Path("out/final").exists():
-            try:
-                on_ranks(2, _killed_after, rng.uniform(0.3, 2.2), common)
-            except RankError as failure:
-                assert failure.code == -signal.SIGKILL or "peer" in str(failure)
-                print(
-                    "Killed with checkpoints",
-                    saved_steps(),
-                    "and drafts",
-                    [path.name for path in tmp_path.rglob("*.partial")],
-                )
-    fdpo(
-        "train",
-        *[{}] * (not Path("out/final").exists()),
-        {"output_dir": "whole", "cache_dir": "other"},
-        ranks=2,
-        **common,
-    )
+    common |= {
+        "num_train_epochs": kills,
+        "save_steps": 2,
+        "lora_dropout": 0.1,
+        "learning_rate": 1e-4,
+        "global_batch_size": 8,
+    }
+    for phase in islice(cycle(PHASES), kills):
+        call = 1 if phase == "export" else rng.randint(1, 3)
+        with pytest.raises(RankError) as failure:
+            on_ranks(2, _killed_soon_after, phase, call, rng.uniform(0, 0.04), rng.randrange(2), common)
+        assert failure.value.code == -signal.SIGKILL, str(failure.value)
+        print(f"Killed near a {phase}:", saved_steps(), [path.name for path in tmp_path.rglob("*.partial")])
+    assert saved_steps()
+    fdpo("train", {}, {"output_dir": "whole", "cache_dir": "other"}, ranks=2, **common)
     assert outcome("out") == outcome("whole")
+
+
+def test_saved_models_are_never_deleted(common):
+    interrupt(common, call=5)
+    model = Path("out/epoch-1/adapter_model.safetensors").read_bytes()
+    shutil.rmtree("out/checkpoints")
+    interrupt(common, call=1)
+    assert Path("out/unfinished-1/epoch-1/adapter_model.safetensors").read_bytes() == model
+    assert len(tiny.read_jsonl("out/unfinished-1/metrics.jsonl")) == 4
+    with pytest.raises(RankError, match="is not from a run of fdpo_ds"):
+        fdpo("train", **common | {"output_dir": "out/unfinished-1"})
 
 
 def _with_small_disk(settings):
@@ -215,8 +236,9 @@ def test_a_changed_run_is_refused_by_name(common, tmp_path):
         "model_name_or_path": tiny.save_model(tmp_path / "other", seed=1),
     }
     message = "--beta was 0.1 and is 0.2; the train data changed; the starting model changed"
-    with pytest.raises(RankError, match=message):
-        fdpo("train", **common | changes)
+    for is_dry in (True, False):
+        with pytest.raises(RankError, match=message):
+            fdpo("train", dry_run=is_dry, **common | changes)
     assert outcome("out") == before
     # Where things are, and how often the run saves, may change.
     fdpo("train", **common | {"dataset_name": shutil.copy(common["dataset_name"], "moved.jsonl"), "save_steps": 1})

@@ -38,6 +38,16 @@ def test_verdicts(generator, inducing, resistant, argmin, convex):
     assert facts["convex"] == facts["monotone_score"] == convex
 
 
+@pytest.mark.parametrize("formula", ["t*log(t) - 40*(t - 1)", "t*log(t) + 40*(t - 1)"])
+def test_a_minimum_past_the_scan_is_undecided(formula):
+    assert analyze_generator(formula)["displacement_resistant"] is None
+
+
+def test_a_generator_with_no_gradient_at_the_start_is_pointed_out():
+    assert "has no gradient" in analyze_generator("log(t)**4")["start_note"]
+    assert analyze_generator("(t - 1)*log(t)")["start_note"] is None
+
+
 def test_theorem_1_decides_where_the_slope_has_no_limit():
     verdict = theory.Generator("t**2*sin(1/t) - sin(1)").dpo_inducing
     assert (verdict.value, "Theorem 1" in verdict.reason) == (False, True)

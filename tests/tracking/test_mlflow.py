@@ -127,6 +127,13 @@ def test_a_resumed_run_continues_in_mlflow(cable, common):
     assert_mlflow_has_each_step_once()
 
 
+def test_sync_into_another_store(common, monkeypatch, tmp_path):
+    fdpo("train", **common)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/other.db")
+    cli.main(["sync", "out"])
+    assert_mlflow_has_each_step_once()
+
+
 def test_two_jobs_share_a_new_cache_and_a_new_database(common, tmp_path):
     with ThreadPoolExecutor() as jobs:
         list(jobs.map(lambda folder: fdpo("train", **common | {"output_dir": folder}), ["a", "b"]))
