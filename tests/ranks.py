@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from fdpo_ds.cli import main
+from fdpo_ds.tracking import report
 
 # The server does not inherit sys.path.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")]))
@@ -37,6 +38,8 @@ def _rank_main(environment, folder, outcome, function, args, kwargs):
     os.environ.update(environment)
     os.chdir(folder)
     torch.set_num_threads(1)
+    if os.getenv("FDPO_TEST_NO_FIGURES"):
+        report.write_report = lambda runs, folder: folder / "report.html"
     with outcome.with_suffix(".log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

@@ -111,7 +111,6 @@ def test_a_signalled_job_requeues_and_a_cancelled_one_does_not(slurm, model_dir,
     stopped_at = len(tiny.read_jsonl("out/metrics.jsonl"))
     assert Path(f"out/checkpoints/step-{stopped_at}").exists()
 
-    slurm("scontrol", "update", f"JobId={job.id}", "StartTime=now")
     job.wait_for_a_step_after(stopped_at)
     slurm("scancel", job.id)
     job.wait_until(lambda: job.field("JobState") == "CANCELLED" and not slurm("squeue", "-h"))

@@ -93,6 +93,10 @@ def prepare_job(settings: TrainSettings, ranks: int) -> Job:
     get_divergence(settings.divergence)
     policy = find_model(settings.model_name_or_path or "", settings)
     tokenizer, outline = policy.load_tokenizer(), outline_model(policy, settings)
+    if policy.adapter:
+        # So that the records say what is trained.
+        adapter = outline.active_peft_config
+        settings = settings.with_defaults(lora_r=adapter.r, lora_alpha=adapter.lora_alpha)
     check_quantization(outline, settings, file)
     reference = find_model(settings.ref_model_name_or_path, settings) if settings.ref_model_name_or_path else policy
     if (

@@ -19,7 +19,7 @@ from fdpo_ds.engine.memory import made_up_pairs
 from fdpo_ds.engine.settings import EngineSettings, MemorySettings
 from fdpo_ds.engine.world import World
 from fdpo_ds.model.cpu_bfloat16 import fast_products
-from fdpo_ds.model.footprint import Footprint
+from fdpo_ds.model.footprint import Footprint, whole_ndim
 from fdpo_ds.model.scorer import Scored, Scorer
 
 OPTIMIZER_BYTES = 16
@@ -163,6 +163,6 @@ class Placement(ABC):
         groups: dict[float, list[nn.Parameter]] = {}
         for parameter in self.scorer.parameters():
             if parameter.requires_grad:
-                is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
+                is_matrix = whole_ndim(parameter) > 1
                 groups.setdefault(self.setup.settings.weight_decay if is_matrix else 0.0, []).append(parameter)
         return groups

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from fdpo_ds.data.pack import Pack
+from fdpo_ds.engine import zero
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.placement import Placement, Setup
 from fdpo_ds.engine.world import World
+from fdpo_ds.errors import UserError
 from fdpo_ds.model.families import causal_lm
 from fdpo_ds.model.footprint import whole_numel
 from fdpo_ds.model.scorer import Scored, Scorer
@@ -40,6 +42,9 @@ class Sharded(Placement):
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         super().__init__(scorer, setup)
         groups = self._trainable_by_decay()
+        embedding = causal_lm(scorer.model).get_input_embeddings()
+        if zero.is_sharded(embedding) and embedding.weight.dtype != scorer.dtype:
+            raise UserError(f"The model was sharded as {embedding.weight.dtype}, and dtype is {scorer.dtype}. Use one.")
         for parameter in scorer.parameters():
             if parameter.is_floating_point() and parameter.numel():
                 parameter.data = parameter.data.to(scorer.dtype)
@@ -49,7 +54,7 @@ class Sharded(Placement):
         # One gather a layer instead of one a matrix. It also keeps ranks in step when experts are routed differently.
         set_z3_leaf_modules(scorer, list({type(layer) for layer in scorer.layers}), raise_if_not_found=False)
         # A leaf's gradients are collected when its input's is ready. For an input with none, that is too early.
-        self._input_hook = causal_lm(scorer.model).get_input_embeddings().register_forward_hook(_require_gradient)
+        self._input_hook = embedding.register_forward_hook(_require_gradient)
         # Below stage 2, DeepSpeed has no loss scale for bf16. Stage 2 gives the same numbers in less memory.
         self._start_deepspeed(scorer, groups, stage=max(setup.file.stage, 2), is_bf16=scorer.dtype == torch.bfloat16)
 

@@ -9,6 +9,10 @@ from fdpo_ds.data.planning import Cost
 from fdpo_ds.model.families import causal_lm, decoder_layers
 
 
+def whole_ndim(parameter: nn.Parameter) -> int:
+    return len(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def whole_numel(parameter: nn.Parameter) -> int:
     return getattr(parameter, "ds_numel", None) or parameter.numel()
 

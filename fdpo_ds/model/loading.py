@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, C
 from fdpo_ds.errors import UserError, first_line, suggestion
 from fdpo_ds.model.families import decoder_layers
 from fdpo_ds.model.files import ModelFiles
+from fdpo_ds.model.footprint import whole_ndim
 from fdpo_ds.model.settings import LoraSettings
 
 _ALL_LINEAR = "all-linear"
@@ -39,10 +40,7 @@ def load_model(
         )
     model.name_or_path = model.config.name_or_path = files.base_name
     if files.adapter:
-        config = _saved_adapter(files, lora)
-        return PeftModel.from_pretrained(
-            model, files.adapter, config=config, is_trainable=lora is not None, torch_device="cpu"
-        )
+        return _with_saved_adapter(model, files, lora)
     # Seeded here, so that the adapter starts the same whatever ran before and however the model was loaded.
     torch.manual_seed(seed)
     return _with_new_adapter(model, lora)
@@ -68,6 +66,15 @@ def _four_bit(dtype: torch.dtype) -> Any:
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
+
+
+def _with_saved_adapter(model: Any, files: ModelFiles, lora: LoraSettings | None) -> Any:
+    options = {"config": _saved_adapter(files, lora), "is_trainable": lora is not None, "torch_device": "cpu"}
+    try:
+        # By default PEFT only warns, and goes on with the missing layers untrained.
+        return PeftModel.from_pretrained(model, files.adapter, strict_adapter_check="error", **options)
+    except (RuntimeError, OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"Cannot load the adapter {files.adapter}: {first_line(error):.300}") from None
 
 
 def _with_new_adapter(model: Any, lora: LoraSettings | None) -> Any:
@@ -102,27 +109,31 @@ def _targets(model: Any, targets: list[str]) -> list[str] | str:
     if _ALL_LINEAR not in targets:
         return targets
     is_dense_text = model.config.get_text_config() is model.config and all(
-        weight.ndim < 3 for weight in model.parameters()
+        whole_ndim(weight) < 3 for weight in model.parameters()
     )
     if targets == [_ALL_LINEAR] and is_dense_text:
         return _ALL_LINEAR
+    left_out = _unadaptable(model)
     in_decoder = {module for layer in decoder_layers(model) for module in layer.modules()}
     linear = [
         name
         for name, module in model.named_modules()
-        if module in in_decoder
-        and isinstance(module, torch.nn.Linear | Conv1D)
-        and not name.endswith(_unadaptable(model))
+        if module in in_decoder and isinstance(module, torch.nn.Linear | Conv1D) and not name.endswith(left_out)
     ]
-    # As a pattern, because PEFT takes a listed gate_proj for the experts' own.
+    # One pattern for all layers keeps the adapter's config short.
     named = [rf"(.*\.)?{re.escape(target)}" for target in targets if target != _ALL_LINEAR]
     return "|".join([*dict.fromkeys(re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in linear), *named])
 
 
 def _unadaptable(model: Any) -> tuple[str, ...]:
-    """Mamba's kernels read these layers' weights without calling them, so an adapter there would do nothing."""
-    is_mamba = any("mamba" in type(module).__name__.lower() for module in model.modules())
-    return (".out_proj", ".dt_proj") if is_mamba else ()
+    endings: tuple[str, ...] = ()
+    if any("mamba" in type(module).__name__.lower() for module in model.modules()):
+        # Mamba's kernels read these layers' weights without calling them, so an adapter there would do nothing.
+        endings += (".out_proj", ".dt_proj")
+    if any(".experts." in name and whole_ndim(weight) == 3 for name, weight in model.named_parameters()):
+        # PEFT takes these names for the fused experts' own, also in a shared expert or a dense layer.
+        endings += (".gate_proj", ".up_proj", ".down_proj", "gate", ".router")
+    return endings
 
 
 def _saved_adapter(files: ModelFiles, lora: LoraSettings | None) -> Any:

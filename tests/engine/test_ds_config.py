@@ -39,14 +39,8 @@ TRAINER_STYLE = {
 
 
 @pytest.fixture
-def common(model_dir, data_file):
-    return {
-        "model_name_or_path": model_dir,
-        "dataset_name": data_file,
-        "report_to": "none",
-        "learning_rate": 1e-3,
-        "max_steps": 4,
-    }
+def common(common):
+    return common | {"report_to": "none", "learning_rate": 1e-3, "max_steps": 4}
 
 
 def column(folder, name):

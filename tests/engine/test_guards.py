@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from fdpo_ds import PreferenceEngine
 from tests import tiny
@@ -68,3 +69,13 @@ def test_missing_weights_are_not_made_up(data_file, tmp_path):
     )
     with pytest.raises(RankError, match=r"lacks 1 weights, such as lm_head\.weight"):
         fdpo("train", model_name_or_path=folder, dataset_name=data_file)
+
+
+def test_an_adapter_with_missing_weights_is_refused(model_dir, data_file):
+    tiny.with_lora(AutoModelForCausalLM.from_pretrained(model_dir)).save_pretrained("sft")
+    weights = load_file("sft/adapter_model.safetensors")
+    save_file(
+        {name: weights[name].clone() for name in weights if "q_proj" not in name}, "sft/adapter_model.safetensors"
+    )
+    with pytest.raises(RankError, match=r"Error: Cannot load the adapter .*missing adapter keys"):
+        fdpo("train", model_name_or_path="sft", dataset_name=data_file, report_to="none")

@@ -20,13 +20,8 @@ from tests.ranks import RankError, fdpo, on_ranks
 
 
 @pytest.fixture
-def common(model_dir, data_file):
-    return {"model_name_or_path": model_dir, "dataset_name": data_file, "report_to": "none", "learning_rate": 1e-3}
-
-
-@pytest.fixture
-def ids(tokenizer):
-    return plain.tokenize(tokenizer, tiny.records(11))
+def common(common):
+    return common | {"report_to": "none", "learning_rate": 1e-3}
 
 
 def cached_passes():
@@ -146,6 +141,7 @@ def test_starting_from_an_adapter(placement, common, model_dir, ids):
         (after, after - before), abs=1e-4
     )
     assert abs(after - before) > 0.01
+    assert json.loads(Path("out/run.json").read_text())["settings"]["lora_r"] == 4
 
 
 @pytest.mark.parametrize("lora_r", [0, 4])
@@ -171,9 +167,7 @@ def _regrouping_noise(records):
 
 
 def test_a_real_model_starts_at_zero_log_ratio_in_bfloat16():
-    records = tiny.read_jsonl(tiny.ROOT / "fdpo_ds/data/demo/train.jsonl")[:4] + [
-        {"prompt": "Hi", "chosen": "!", "rejected": "?"}
-    ]
+    records = [*tiny.records(4), {"prompt": "Hi", "chosen": "!", "rejected": "?"}]
     ((noise, metrics),) = on_ranks(1, _regrouping_noise, records)
     assert max(noise, abs(metrics["logratios/chosen"]), abs(metrics["logratios/rejected"])) < 0.01
 

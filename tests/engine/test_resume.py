@@ -25,13 +25,8 @@ TRAINING = {"global_batch_size": 4, "num_train_epochs": 2, "learning_rate": 3e-3
 
 
 @pytest.fixture
-def common(model_dir, data_file):
-    return TRAINING | {
-        "model_name_or_path": model_dir,
-        "dataset_name": data_file,
-        "report_to": "none",
-        "output_dir": "out",
-    }
+def common(common):
+    return TRAINING | common | {"report_to": "none", "output_dir": "out"}
 
 
 def _with_fault(settings, owner, method, call, fault):

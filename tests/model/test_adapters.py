@@ -22,14 +22,9 @@ from tests.ranks import RankError, fdpo
 
 
 @pytest.fixture
-def common(model_dir, data_file):
-    options = {"model_name_or_path": model_dir, "dataset_name": data_file, "output_dir": "out", "report_to": "none"}
+def common(common):
+    options = common | {"output_dir": "out", "report_to": "none"}
     return options | {"learning_rate": 3e-3, "max_steps": 2, "dataset_test_split": "train", "track_pairs": 0}
-
-
-@pytest.fixture
-def ids(tokenizer):
-    return plain.tokenize(tokenizer, tiny.records(11))
 
 
 @torch.no_grad()

@@ -38,7 +38,7 @@ def test_verdicts(generator, inducing, resistant, argmin, convex):
     assert facts["convex"] == facts["monotone_score"] == convex
 
 
-@pytest.mark.parametrize("formula", ["t*log(t) - 40*(t - 1)", "t*log(t) + 40*(t - 1)"])
+@pytest.mark.parametrize("formula", ["t*log(t) - 40*(t - 1)", "0.01*t*log(t) - (t - 1)"])
 def test_a_minimum_past_the_scan_is_undecided(formula):
     assert analyze_generator(formula)["displacement_resistant"] is None
 

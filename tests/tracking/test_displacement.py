@@ -16,19 +16,8 @@ from tests.ranks import fdpo
 
 
 @pytest.fixture
-def common(model_dir, data_file):
-    return {
-        "model_name_or_path": model_dir,
-        "dataset_name": data_file,
-        "output_dir": "out",
-        "report_to": "none",
-        "global_batch_size": 4,
-    }
-
-
-@pytest.fixture
-def ids(tokenizer):
-    return plain.tokenize(tokenizer, tiny.records(11))
+def common(common):
+    return common | {"output_dir": "out", "report_to": "none", "global_batch_size": 4}
 
 
 def test_statistics():
@@ -56,15 +45,17 @@ def test_effective_beta_and_its_clip():
 
 @pytest.mark.parametrize("placement", ["gathered", "sharded"])
 @torch.no_grad()
-def test_snapshots_hold_every_row_once(placement, common, ids):
-    options = {"learning_rate": 0.05, "lora_dropout": 0.5, "divergence": "dpo", "weight_placement": placement}
+def test_snapshots_hold_every_row_once(placement, common, ids, tmp_path):
+    # Against another model, many winners are down from the start.
+    common["ref_model_name_or_path"] = tiny.save_model(tmp_path / "reference", seed=1)
+    options = {"learning_rate": 3e-3, "lora_dropout": 0.5, "divergence": "dpo", "weight_placement": placement}
     fdpo("train", ranks=2, num_train_epochs=2, track_steps=4, dataset_test_split="train[7:]", **options | common)
     names = ["epoch-1.parquet", "epoch-2.parquet", "step-4.parquet"]
     for folder in ("out/logratios", "out/logratios/validation"):
         assert sorted(path.name for path in Path(folder).glob("*.parquet")) == names
 
     first, last = (pd.read_parquet(f"out/logratios/epoch-{epoch}.parquet") for epoch in (1, 2))
-    reference = plain.logps(tiny.model(), ids)
+    reference = plain.logps(tiny.model(seed=1), ids)
     ratios = plain.logps(AutoModelForCausalLM.from_pretrained("out/final"), ids) - reference
     assert last["row"].tolist() == list(range(11))
     assert last[["chosen_logratio", "rejected_logratio"]].values == pytest.approx(ratios.numpy(), abs=1e-4)

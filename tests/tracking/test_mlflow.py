@@ -23,14 +23,8 @@ from tests.ranks import fdpo, flags, free_port, on_ranks
 
 
 @pytest.fixture
-def common(model_dir, data_file):
-    return {
-        "model_name_or_path": model_dir,
-        "dataset_name": data_file,
-        "output_dir": "out",
-        "global_batch_size": 2,
-        "track_pairs": 0,
-    }
+def common(common):
+    return common | {"output_dir": "out", "global_batch_size": 2, "track_pairs": 0}
 
 
 @pytest.fixture(scope="module")

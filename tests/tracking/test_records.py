@@ -12,8 +12,8 @@ TRL_NAMES |= {"rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/
 
 
 @pytest.fixture
-def common(model_dir, data_file):
-    return {"model_name_or_path": model_dir, "dataset_name": data_file, "output_dir": "out", "global_batch_size": 4}
+def common(common):
+    return common | {"output_dir": "out", "global_batch_size": 4}
 
 
 def test_mlflow_and_the_metrics_file_agree(common, tmp_path):
