@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import re
+import shutil
+import tempfile
 import threading
 import time
 from contextlib import nullcontext, suppress
@@ -26,6 +28,8 @@ _NOT_PARAMS = {"dry_run", "gpu_memory_gb", "output_dir", "run_name", "cache_dir"
 """They would crowd out the real differences when runs are compared."""
 _PUSH_SECONDS = 5
 _PATIENCE_SECONDS = 90
+_LAST_TRIES = 3
+"""At a run's end. A single one could fail by chance, such as on a connection that has gone idle."""
 _STEPS_A_REQUEST = 12
 """A request takes 1,000 metrics and is stored whole or not at all, so no step is split between two."""
 
@@ -105,8 +109,8 @@ class Mirror:
             log.warning("MLflow is missing part of this run. `fdpo sync %s` sends it.", self._folder)
 
     def _keep_pushing(self) -> None:
-        was_reachable = True
-        while True:
+        was_reachable, last_tries = True, _LAST_TRIES
+        while last_tries and not self._is_current:
             is_last = self._finishing.is_set()
             try:
                 self.push(self._status if is_last else "RUNNING")
@@ -116,8 +120,7 @@ class Mirror:
                     log.warning(_failure("be updated", error, "Training goes on, and it will catch up."))
                 # What arrived before the failure is unknown, so the next push asks.
                 was_reachable, self._client = False, None
-            if is_last:
-                return
+            last_tries -= is_last
             self._finishing.wait(_PUSH_SECONDS)
 
     def push(self, status: str) -> None:
@@ -130,7 +133,10 @@ class Mirror:
             # The metrics file changes all the time, so it only travels with the others.
             for file in [*changed, *self._folder.glob("metrics.jsonl")]:
                 stamp, subfolder = file.stat().st_mtime_ns, file.parent.relative_to(self._folder)
-                self._client.log_artifact(self._id, str(file), subfolder.as_posix() if subfolder.parts else None)
+                # A copy, because a file that grows while it is sent outruns the request's stated length.
+                with tempfile.TemporaryDirectory() as scratch:
+                    place = subfolder.as_posix() if subfolder.parts else None
+                    self._client.log_artifact(self._id, str(shutil.copy(file, scratch)), place)
                 self._uploaded[file] = stamp
         if status != self._sent_status:
             if status == "RUNNING":
