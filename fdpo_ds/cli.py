@@ -5,18 +5,18 @@ import logging
 import os
 import sys
 import traceback
-import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fdpo_ds import __version__, cluster
+from fdpo_ds import __version__, cluster, libraries
 from fdpo_ds.data.settings import DataSettings
 from fdpo_ds.demo import MODEL, as_demo
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import DataCommandSettings, ScoreSettings, TrainSettings
 from fdpo_ds.errors import MEMORY_ADVICE, UserError, first_line
+from fdpo_ds.evaluation.settings import BENCHMARKS
 from fdpo_ds.flags import Parser, add_flags, read_settings, shield_values
 from fdpo_ds.model.settings import MergeSettings
 from fdpo_ds.objective.settings import DivergenceSettings, SimplexSettings
@@ -24,16 +24,6 @@ from fdpo_ds.schema import POSITIONAL, Settings
 from fdpo_ds.tracking.settings import ReportSettings, SyncSettings
 
 log = logging.getLogger("fdpo_ds")
-
-_MLFLOW_DEFAULTS = {
-    "MLFLOW_LOGGING_LEVEL": "WARNING",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    # The address that it would print can hold a password.
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    # Its own retries take minutes. A run keeps trying for as long as it lasts anyway.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
-}
 
 
 def _train(settings: TrainSettings) -> None:
@@ -49,14 +39,14 @@ def _train(settings: TrainSettings) -> None:
         return
     if settings.full_determinism:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    _prepare_libraries()
+    cluster.StopSignal.listen()
     _lazily("engine.train", "train")(settings)
 
 
 def _score(settings: ScoreSettings) -> None:
     _require(settings, "model_name_or_path", "dataset_name")
     _check_output(settings.output, ".parquet", settings)
-    _prepare_libraries()
+    cluster.StopSignal.listen()
     from fdpo_ds.engine.score import score
 
     score(settings)
@@ -102,6 +92,7 @@ COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
     "score": (ScoreSettings, _score),
     "data": (DataCommandSettings, _data),
     "merge": (MergeSettings, _merge),
+    **{f"eval {name}": (own, _lazily("evaluation.command", "evaluate")) for name, own in BENCHMARKS.items()},
     "sync": (SyncSettings, _lazily("tracking.mlflow_run", "sync")),
     "report": (ReportSettings, _lazily("tracking.report", "report")),
     "divergence": (DivergenceSettings, _lazily("analysis", "divergence")),
@@ -115,38 +106,38 @@ def _require(settings: Settings, *names: str) -> None:
             raise UserError(f"--{name} is required.")
 
 
-def _prepare_libraries() -> None:
-    cluster.StopSignal.listen()
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        # Packs differ in size, which would fragment fixed segments.
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    if os.environ.get("RANK", "0") != "0":
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # About DeepSpeed's calls into torch, which users can do nothing about.
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-
-
-def main(argv: Sequence[str] | None = None) -> None:
+def _parser() -> Parser:
     parser = Parser(prog="fdpo", description="Fast f-divergence DPO under DeepSpeed.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, (settings, _) in COMMANDS.items():
-        about = settings.__doc__
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    benchmarks = None
+    for name, (settings, _run) in COMMANDS.items():
+        group, _, word = name.rpartition(" ")
+        if group and benchmarks is None:
+            evaluation = commands.add_parser(group, help="Validation win rate, AlpacaEval 2 or MT-Bench.")
+            benchmarks = evaluation.add_subparsers(metavar="BENCHMARK", required=True)
         positional = "".join(
             f"{key.upper()} " for key, field in settings.model_fields.items() if POSITIONAL in field.metadata
         )
-        usage = f"%(prog)s {positional}[--config YAML] [--SETTING VALUE ...]"
-        add_flags(commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False), settings)
-    for name, value in _MLFLOW_DEFAULTS.items():
-        os.environ.setdefault(name, value)
+        usage, about = f"%(prog)s {positional}[--config YAML] [--SETTING VALUE ...]", settings.__doc__
+        siblings = benchmarks if group and benchmarks else commands
+        command = siblings.add_parser(word, help=about, description=about, usage=usage, allow_abbrev=False)
+        command.set_defaults(command=name)
+        add_flags(command, settings)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Batch jobs often run in an ASCII locale, and messages hold β and ×.
         sys.stdout.reconfigure(errors="backslashreplace")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
     try:
-        arguments, unknown = parser.parse_known_args(shield_values(sys.argv[1:] if argv is None else argv))
+        arguments, unknown = _parser().parse_known_args(shield_values(sys.argv[1:] if argv is None else argv))
         if arguments.command in ("train", "score"):
             cluster.adopt_slurm_ranks()
+        libraries.quieten()
+        libraries.prepare_allocator()
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         settings, run = COMMANDS[arguments.command]
         run(read_settings(settings, arguments, unknown))

@@ -68,6 +68,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
             default = f" Default: {shown}." if (shown := shown_default(field)) else ""
             if POSITIONAL in field.metadata:
                 options["metavar"] = name.upper()
+                options |= {} if field.is_required() else {"nargs": "*"}
             elif field.alias:
                 # A switch that takes no value cannot swallow the argument after it.
                 options = {"action": "store_true", "default": argparse.SUPPRESS}

@@ -10,6 +10,8 @@ from fdpo_ds.errors import UserError, suggestion
 
 POSITIONAL = "positional"
 """In a field's `Annotated`, makes it an argument without a flag."""
+SECRET = "secret"
+"""In a field's `Annotated`, keeps a value that was refused out of the error."""
 
 
 class Settings(BaseModel):
@@ -38,11 +40,12 @@ class Settings(BaseModel):
         if not problem["loc"]:
             return f"{message}."
         name = str(problem["loc"][0])
-        if problem["type"] == "extra_forbidden":
+        if name not in cls.model_fields:
             return f"There is no setting {name}.{suggestion(name, cls.model_fields)}"
         if problem["type"] == "missing":
             return f"--{name} is required."
-        return f"--{name} {problem['input']!r}: {message}."
+        shown = "" if SECRET in cls.model_fields[name].metadata else f" {problem['input']!r}"
+        return f"--{name}{shown}: {message}."
 
     def given(self) -> dict[str, Any]:
         """The values that were set, as opposed to left at their defaults."""
@@ -66,4 +69,4 @@ class CacheSettings(Settings):
     """Cache"""
 
     cache_dir: Path = Field(default_factory=_default_cache_dir)
-    """Where tokenized pairs and reference log-probs are kept. Default: $FDPO_CACHE, else ~/.cache/fdpo_ds."""
+    """Where tokens, log-probs, answers and judgments are kept. Default: $FDPO_CACHE, else ~/.cache/fdpo_ds."""

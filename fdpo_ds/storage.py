@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,24 @@ import xxhash
 
 from fdpo_ds.errors import UserError
 
+_LARGE_BYTES = 2**27
+
 
 def hash_files(files: Iterable[Path]) -> str:
     """Depends on the files' bytes and order alone, never on their names or times."""
     digests = []
     for file in files:
-        with file.open("rb") as stream:
-            digests.append(hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest())
+        status = file.stat()
+        # Every epoch's adapter has the same base. A small file could be rewritten within one tick of the clock.
+        digest = _digest if status.st_size >= _LARGE_BYTES else _digest.__wrapped__
+        digests.append(digest(file.resolve(), status.st_ino, status.st_size, status.st_ctime_ns))
     return hash_values(digests)
+
+
+@cache
+def _digest(file: Path, *_version: int) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def hash_values(*values: Any) -> str:

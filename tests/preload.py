@@ -6,10 +6,13 @@ import gc
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 import fdpo_ds.engine.train
+import fdpo_ds.evaluation.local
+import fdpo_ds.evaluation.validation
 import fdpo_ds.tracking.report
 import tests.tiny  # noqa: F401
 
 with contextlib.suppress(ImportError):
+    import fdpo_ds.evaluation.server
     import fdpo_ds.tracking.mlflow_run
 
 # Fills SymPy's caches.

@@ -90,4 +90,4 @@ def _commands(command_lines):
 
 def fdpo(command, *runs, ranks=1, **shared):
     """Runs `fdpo COMMAND` with the shared settings, once for each dict in `runs` or else once."""
-    on_ranks(ranks, _commands, [[command, *flags(**shared | run)] for run in runs or [{}]])
+    on_ranks(ranks, _commands, [[*command.split(), *flags(**shared | run)] for run in runs or [{}]])

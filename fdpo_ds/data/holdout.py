@@ -1,9 +1,15 @@
 """Keeping validation apart from training: no prompt is on both sides."""
 
+import logging
+from typing import Any
+
 import numpy as np
 
-from fdpo_ds.data.prepare import Prepared
+from fdpo_ds.data.prepare import Prepared, load_usable_pairs
+from fdpo_ds.data.settings import DataSettings
 from fdpo_ds.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def hold_out(data: Prepared, size: float) -> tuple[Prepared, Prepared]:
@@ -21,3 +27,18 @@ def without_seen_prompts(validation: Prepared, train: Prepared) -> Prepared | No
     """None if every prompt is a training prompt, which only happens on purpose."""
     is_new = ~np.isin(validation.pairs.prompts, train.pairs.prompts)
     return validation.keeping(is_new, "prompt is in the training data") if is_new.any() else None
+
+
+def load_splits(settings: DataSettings, size: float | None, split: str | None, tokenizer: Any) -> dict[str, Prepared]:
+    """train, and validation if `size` holds some out or else `split` names it."""
+    train = load_usable_pairs(settings, settings.dataset_train_split, tokenizer)
+    if size:
+        train, validation = hold_out(train, size)
+    elif split:
+        named = load_usable_pairs(settings, split, tokenizer)
+        validation = without_seen_prompts(named, train) or named
+        if validation is named:
+            log.warning("Every validation prompt is a training prompt, so validation shows fit and not generalisation.")
+    else:
+        return {"train": train}
+    return {"train": train, "validation": validation}

@@ -38,7 +38,7 @@ class Renderer:
         if isinstance(comparison.prompt, str):
             prompt, sides = comparison.prompt, [self._plain_response(response) for response in responses]
         else:
-            prompt = self._prompt(comparison.prompt, comparison.template_arguments)
+            prompt = self.prompt(comparison.prompt, comparison.template_arguments)
             sides = [self._continuation(prompt, comparison, response) for response in responses]
         whole = "".join([prompt, *sides])
         if len(whole) > MOST_CHARACTERS:
@@ -60,16 +60,16 @@ class Renderer:
     def _without_terminator(self, text: str) -> tuple[str, str | None]:
         """The text, and the terminator that it already ended with."""
         own = None
-        while found := next((end for end in self._terminators if text.rstrip().endswith(end)), None):
+        while found := next((end for end in self.terminators if text.rstrip().endswith(end)), None):
             text, own = text.rstrip().removesuffix(found), found
-        if any(end in text for end in self._terminators):
+        if any(end in text for end in self.terminators):
             raise Unusable("an end token inside a response")
         if own and not text.strip():
             raise Unusable("empty response")
         return text, own
 
     @cached_property
-    def _terminators(self) -> list[str]:
+    def terminators(self) -> list[str]:
         try:
             of_template = self._first_special_token(self._template_ending)
         except UserError:
@@ -107,7 +107,7 @@ class Renderer:
         except (TemplateError, ValueError, TypeError) as error:
             raise UserError(f"the model's chat template refuses these messages: {first_line(error)}") from None
 
-    def _prompt(self, messages: Messages, arguments: dict[str, Any]) -> str:
+    def prompt(self, messages: Messages, arguments: dict[str, Any]) -> str:
         """Templates drop without a word what they have no place for, which shows when changing it changes nothing."""
         prompt = self._apply(messages, arguments, is_prompt=True)
         way_out = "Choose another with --chat_template_path, or take that out of the data."

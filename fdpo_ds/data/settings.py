@@ -1,7 +1,7 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, Json
+from pydantic import BeforeValidator, Field, Json, model_validator
 
 from fdpo_ds.schema import CacheSettings, Settings
 
@@ -54,6 +54,21 @@ class DataSettings(TokenSettings, CacheSettings):
     """The split to use. Slices work: train[:1000], train[:90%]. Files are the split train."""
     max_skipped_share: float = Field(0.5, ge=0, le=1)
     """Stop if more than this share of the rows is unusable. Ties do not count."""
+
+
+class HoldoutSettings(Settings):
+    """Validation data"""
+
+    dataset_test_split: str | None = None
+    """The validation split, a slice or a file. Default in training: test if eval_steps is set, else none."""
+    validation_size: float | None = Field(None, gt=0)
+    """Hold out this many training pairs for validation or, if under 1, this share. Prompts are never split."""
+
+    @model_validator(mode="after")
+    def _one_validation_set(self) -> Self:
+        if self.validation_size and self.dataset_test_split:
+            raise ValueError("Give --validation_size or --dataset_test_split, not both")
+        return self
 
 
 class PreviewSettings(Settings):

@@ -59,6 +59,10 @@ def find_source(names: Sequence[str], split: str, config: str | None = None) -> 
     return Source(", ".join(names), files, parts["slice"] or "")
 
 
+def split_names(name: str, config: str | None) -> list[str]:
+    return list(_files_by_split(name, config))
+
+
 def _files_of_split(name: str, split: str, config: str | None) -> list[Path]:
     """UltraFeedback Binarized keeps its pairs in train_prefs and test_prefs, beside splits for other uses."""
     splits = _files_by_split(name, config)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fdpo_ds.data.holdout import hold_out, without_seen_prompts
+from fdpo_ds.data.holdout import load_splits
 from fdpo_ds.data.pairs import Pairs
-from fdpo_ds.data.prepare import Prepared, load_usable_pairs
+from fdpo_ds.data.prepare import Prepared
 from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths, check_quantization
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import EngineSettings, TrainSettings
@@ -109,7 +109,7 @@ def prepare_job(settings: TrainSettings, ranks: int) -> Job:
             "so their log-probs cannot be compared. Choose a reference with the same tokenizer."
         )
 
-    data = _load_data(settings, tokenizer)
+    data = load_splits(settings, settings.validation_size, settings.validation_split, tokenizer)
     for role, prepared in data.items():
         log.info("%s data: %s.", role.capitalize(), prepared.account.describe())
         check_lengths(outline, prepared.pairs)
@@ -121,17 +121,3 @@ def prepare_job(settings: TrainSettings, ranks: int) -> Job:
     if not settings.drop_highest_ches:
         file.check_total_steps(job.total_steps)
     return job
-
-
-def _load_data(settings: TrainSettings, tokenizer: Any) -> dict[str, Prepared]:
-    train = load_usable_pairs(settings, settings.dataset_train_split, tokenizer)
-    if settings.validation_size:
-        train, validation = hold_out(train, settings.validation_size)
-    elif settings.validation_split:
-        named = load_usable_pairs(settings, settings.validation_split, tokenizer)
-        validation = without_seen_prompts(named, train) or named
-        if validation is named:
-            log.warning("Every validation prompt is a training prompt, so validation shows fit and not generalisation.")
-    else:
-        return {"train": train}
-    return {"train": train, "validation": validation}

@@ -18,9 +18,10 @@ from fdpo_ds.engine.checks import check_lengths
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.engine import PreferenceEngine
 from fdpo_ds.engine.settings import EngineSettings
-from fdpo_ds.engine.startup import release_memory, start_engine
+from fdpo_ds.engine.startup import start_engine
 from fdpo_ds.engine.world import World
 from fdpo_ds.errors import UserError
+from fdpo_ds.model.devices import release_memory
 from fdpo_ds.model.families import is_quantized, obstacle_to_packing
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.loading import outline_model
@@ -52,7 +53,12 @@ class ScoredPairs:
 
 
 def reference_pass(
-    files: ModelFiles, splits: dict[str, Pairs], file: DeepSpeedFile, settings: EngineSettings, cache_dir: Path
+    files: ModelFiles,
+    splits: dict[str, Pairs],
+    file: DeepSpeedFile,
+    settings: EngineSettings,
+    cache_dir: Path,
+    title: str = "Reference",
 ) -> dict[str, ScoredPairs]:
     """The model loads only if a split is not cached, and is gone afterwards."""
     world = World.join()
@@ -70,14 +76,14 @@ def reference_pass(
     for (role, pairs), cache_file in zip(splits.items(), world.on_first_rank(cache_files), strict=True):
         scores = world.on_first_rank(partial(_read, cache_file, len(pairs)))
         if done := int(scores[0, :, 0].isfinite().sum()):
-            log.info("Reference: %s of %s pairs from the cache.", f"{done:,}", f"{len(pairs):,}")
+            log.info("%s: %s of %s pairs from the cache.", title, f"{done:,}", f"{len(pairs):,}")
         if done < len(pairs):
             engine = engine or start_engine(files, file, settings)
             engine.check(pairs)
             started = time.perf_counter()
-            _complete(engine, pairs, scores, cache_file)
+            _complete(engine, pairs, scores, cache_file, f"{title} pass")
             rate = (len(pairs) - done) / (time.perf_counter() - started)
-            log.info("Reference: scored %s pairs at %.2f pairs/s.", f"{len(pairs) - done:,}", rate)
+            log.info("%s: scored %s pairs at %.2f pairs/s.", title, f"{len(pairs) - done:,}", rate)
         if not (is_finite := scores[0].isfinite().all(1)).all():
             row = pairs.rows[int(is_finite.int().argmin())]
             raise UserError(f"{files.base_name} gives row {row} a log-prob that is not finite. Check its weights.")
@@ -89,11 +95,11 @@ def reference_pass(
     return results
 
 
-def _complete(engine: PreferenceEngine, pairs: Pairs, scores: Tensor, cache_file: Path) -> None:
+def _complete(engine: PreferenceEngine, pairs: Pairs, scores: Tensor, cache_file: Path, title: str) -> None:
     """Saves as it goes, so that a killed pass continues where it was."""
     saved_at = time.monotonic()
     try:
-        for _ in engine.score_into(scores, pairs, "Reference pass"):
+        for _ in engine.score_into(scores, pairs, title):
             StopSignal.has_made_progress = True
             if engine.world.rank == 0 and time.monotonic() - saved_at >= SAVE_SECONDS:
                 _write(cache_file, scores)

@@ -1,9 +1,9 @@
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from fdpo_ds.data.settings import DataSettings, PreviewSettings
+from fdpo_ds.data.settings import DataSettings, HoldoutSettings, PreviewSettings
 from fdpo_ds.model.settings import LoraSettings, ModelSettings, QuantizationSettings, ScoringSettings
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.schema import CacheSettings, Settings
@@ -53,15 +53,11 @@ class LaunchSettings(Settings):
     """A DeepSpeed JSON file. Default: ZeRO-3 without offload."""
 
 
-class RunSettings(Settings):
+class RunSettings(HoldoutSettings):
     """Run"""
 
     ref_model_name_or_path: str | None = None
     """The reference model. Default: the model as it is before training."""
-    dataset_test_split: str | None = None
-    """The validation split, a slice or a file. Default: test if eval_steps is set, else no validation."""
-    validation_size: float | None = Field(None, gt=0)
-    """Hold out this many training pairs for validation or, if under 1, this share. Prompts are never split."""
     num_train_epochs: float = Field(1, gt=0)
     """Passes over the data."""
     max_steps: int = Field(-1, ge=-1)
@@ -74,12 +70,6 @@ class RunSettings(Settings):
     """Validate every this many steps and at the end. Default: at each epoch's end."""
     seed: int = Field(42, ge=0, lt=2**32)
     """Decides the order of the pairs, the adapter's start and the dropout."""
-
-    @model_validator(mode="after")
-    def _one_validation_set(self) -> Self:
-        if self.validation_size and self.dataset_test_split:
-            raise ValueError("Give --validation_size or --dataset_test_split, not both")
-        return self
 
     @property
     def validation_split(self) -> str | None:

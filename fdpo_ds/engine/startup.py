@@ -1,9 +1,6 @@
 """From a model's files to a running engine, placed before it loads so that no rank holds more than fits."""
 
-import gc
 from contextlib import nullcontext
-
-import torch
 
 from fdpo_ds.engine.checks import check_quantization
 from fdpo_ds.engine.ds_config import DeepSpeedFile
@@ -37,9 +34,3 @@ def start_engine(
         model = load_model(files, dtype, lora, seed, world.device)
     options = settings.given_for(EngineSettings) | {"weight_placement": "gathered" if gathers else "sharded"}
     return PreferenceEngine(model, file, total_steps=total_steps, **options)
-
-
-def release_memory() -> None:
-    """Returns to the device what a closed engine held. Hooks tie a model into cycles, hence the collection."""
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import deepspeed
-import psutil
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
@@ -19,6 +18,7 @@ from deepspeed.accelerator import get_accelerator
 from fdpo_ds.cluster import Stopped, StopSignal
 from fdpo_ds.engine import zero
 from fdpo_ds.errors import UserError
+from fdpo_ds.model.devices import dtype_on, free_memory
 
 Result = TypeVar("Result")
 
@@ -50,10 +50,7 @@ class World:
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
     def dtype(self, setting: str) -> torch.dtype:
-        if setting == "auto":
-            has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-            return torch.bfloat16 if has_bf16 else torch.float32
-        return getattr(torch, setting)
+        return dtype_on(self.device, setting)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -119,9 +116,6 @@ class World:
     def free_memory(self) -> int:
         """The bytes that the tightest rank can still allocate."""
         if self.device.type == "cpu":
-            free = min(psutil.virtual_memory().available, get_accelerator().total_memory())
+            free = min(free_memory(self.device), get_accelerator().total_memory())
             return self.least(free // int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1))
-        free, total = torch.cuda.mem_get_info(self.device)
-        cap = int(total * torch.cuda.get_per_process_memory_fraction(self.device))
-        ours = torch.cuda.memory_reserved(self.device)
-        return self.least(min(free + ours, cap) - torch.cuda.memory_allocated(self.device))
+        return self.least(free_memory(self.device))

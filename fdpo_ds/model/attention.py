@@ -72,8 +72,8 @@ def packed_attention(
             query.split(pack.query_lengths), key.split(pack.key_lengths), value.split(pack.key_lengths), strict=True
         )
         # Soft-capped scores are explicit, so they are recomputed instead of kept: they grow with a length's square.
-        attend = _one_segment if softcap is None else partial(checkpoint, _one_segment, use_reentrant=False)
-        output = torch.cat([attend(*part, scale, sliding_window, softcap) for part in parts])
+        segment = _one_segment if softcap is None else partial(checkpoint, _one_segment, use_reentrant=False)
+        output = torch.cat([segment(*part, scale, sliding_window, softcap) for part in parts])
     return output.unsqueeze(0), None
 
 
@@ -84,18 +84,23 @@ def _one_segment(
     is_square = queries == keys and softcap is None and (window is None or window >= keys)
     mask = None if is_square else _visible(queries, keys, window, query.device)
     query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
-    if query.is_cuda or softcap is not None:
+    return attend(query, key, value, mask, scale, softcap).squeeze(0).transpose(0, 1)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, softcap: float | None
+) -> Tensor:
+    """On [batch, heads, tokens, dim]. No mask means a causal one."""
+    if query.shape[1] != key.shape[1] and (query.is_cuda or softcap is not None):
         # CUDA's memory-efficient kernel, the one that takes masks and float32, has no grouped heads.
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
     if softcap is None:
-        output = scaled_dot_product_attention(
-            query, key, value, mask, is_causal=is_square, scale=scale, enable_gqa=key.shape[1] != query.shape[1]
+        return scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=key.shape[1] != query.shape[1]
         )
-    else:
-        scores = (query @ key.mT * (scale / softcap)).tanh() * softcap
-        assert mask is not None
-        output = scores.where(mask, -torch.inf).softmax(-1, torch.float32).to(value.dtype) @ value
-    return output.squeeze(0).transpose(0, 1)
+    scores = (query @ key.mT * (scale / softcap)).tanh() * softcap
+    assert mask is not None
+    return scores.where(mask, -torch.inf).softmax(-1, torch.float32).to(value.dtype) @ value
 
 
 @lru_cache(maxsize=32)

@@ -53,6 +53,16 @@ def pair_ches(states: Tensor, pack: Pack, token_counts: Tensor) -> Tensor:
     return (chosen * (rejected - chosen)).sum(-1).float()
 
 
+def packed_overrides(model: Any, device: torch.device, attention_name: str, waiting: Waiting) -> list[Override]:
+    """What lets a model read one flat row of many sequences, with fused layers."""
+    inner = causal_lm(model)
+    overrides: list[Override] = [(inner.get_decoder().config, "_attn_implementation_internal", attention_name)]
+    overrides += [override for layer in decoder_layers(model) for override in projection_overrides(layer, waiting)]
+    if FAMILIES[inner.config.model_type].llama_blocks and liger.available(device):
+        overrides += liger.block_overrides(inner.get_decoder())
+    return overrides
+
+
 class Scored(NamedTuple):
     """One line for each scored token."""
 
@@ -74,12 +84,7 @@ class Scorer(nn.Module):
             family = FAMILIES[inner.config.model_type]
             softcap = getattr(inner.config, "final_logit_softcapping", None)
             self.head = FusedHead(inner.get_output_embeddings(), family.logit_scale(inner.config), softcap)
-            self._overrides += [(inner.get_decoder().config, "_attn_implementation_internal", attention.IMPLEMENTATION)]
-            self._overrides += [
-                override for layer in self.layers for override in projection_overrides(layer, self._waiting)
-            ]
-            if family.llama_blocks and liger.available(device):
-                self._overrides += liger.block_overrides(inner.get_decoder())
+            self._overrides += packed_overrides(model, device, attention.IMPLEMENTATION, self._waiting)
         self.train(False)
 
     def train(self, mode: bool = True) -> Self:

@@ -13,6 +13,7 @@ def _names(value: Any) -> Any:
 
 
 Names = Annotated[list[str], BeforeValidator(_names)]
+Dtype = Literal["auto", "bfloat16", "float32"]
 
 
 class ModelSettings(Settings):
@@ -33,6 +34,10 @@ class QuantizationSettings(Settings):
     """QLoRA: hold the model's linear layers in 4-bit NF4, through bitsandbytes."""
 
 
+class LoadingSettings(QuantizationSettings, ModelSettings):
+    """All that `find_model` reads."""
+
+
 class LoraSettings(Settings):
     """LoRA"""
 
@@ -51,7 +56,7 @@ class LoraSettings(Settings):
 class ScoringSettings(Settings):
     """Scoring"""
 
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    dtype: Dtype = "auto"
     """The weights' and activations' type. auto is bfloat16 on a GPU and float32 on a CPU."""
     scoring_path: Literal["auto", "plain"] = "auto"
     """plain uses the model's own forward pass on padded batches. auto does so only for models that need it."""

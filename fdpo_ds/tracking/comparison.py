@@ -31,6 +31,12 @@ class Group:
 class Table:
     header: list[str]
     rows: list[list[str]]
+    caption: str = ""
+
+    def as_text(self) -> str:
+        lines = [self.header, *self.rows]
+        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+        return "\n".join("  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in lines)
 
 
 def mean_and_margin(values: Any) -> tuple[Any, Any]:
@@ -86,7 +92,7 @@ def cautions(runs: list[Run]) -> list[str]:
     return notes
 
 
-def _cell(values: list[float], pattern: str) -> str:
+def cell(values: list[float], pattern: str) -> str:
     if np.isnan(values).any():
         return "–"
     mean, margin = mean_and_margin(values)
@@ -108,7 +114,7 @@ def displacement_table(groups: list[Group]) -> Table:
         if group.snapshots:
             last = group.runs[0].snapshots[-1]
             summaries = [summary(run.snapshots[-1].chosen, run.facts["generator_argmin"]) for run in group.runs]
-            cells = [_cell([one.get(name, np.nan) for one in summaries], form) for name, (_, form) in columns.items()]
+            cells = [cell([one.get(name, np.nan) for one in summaries], form) for name, (_, form) in columns.items()]
             rows.append([group.label, str(len(group.runs)), f"{last.epoch:.3g}", f"{len(last.chosen):,}", *cells])
     return Table(["", "Seeds", "Epoch", "Pairs", *(title for title, _ in columns.values())], rows)
 
@@ -121,8 +127,8 @@ def monotone_table(groups: list[Group]) -> Table:
         if by_run[0]:
             counts = np.array([monotone_counts(epochs) for epochs in by_run], float).T
             down = np.where(counts[0] > 0, counts[0], np.nan)
-            shares = [f"{_cell(list(kept / down), '.2%')} ({kept.mean():,.0f})" for kept in counts[1:]]
-            rows.append([group.label, _cell(list(counts[0]), ",.0f"), *shares])
+            shares = [f"{cell(list(kept / down), '.2%')} ({kept.mean():,.0f})" for kept in counts[1:]]
+            rows.append([group.label, cell(list(counts[0]), ",.0f"), *shares])
     width = max(map(len, rows), default=2)
     header = ["", "Down after epoch 1", *(f"Through epoch {epoch}" for epoch in range(2, width))]
     return Table(header, [row + ["–"] * (width - len(row)) for row in rows])
@@ -140,7 +146,7 @@ def final_metrics_table(groups: list[Group]) -> Table:
         return next((step[name] for step in reversed(run.steps) if step.get(name) is not None), np.nan)
 
     rows = [
-        [group.label, *(_cell([latest(run, name) for run in group.runs], form) for name, (_, form) in columns.items())]
+        [group.label, *(cell([latest(run, name) for run in group.runs], form) for name, (_, form) in columns.items())]
         for group in groups
     ]
     return Table(["", *(title for title, _ in columns.values())], rows)

@@ -79,9 +79,8 @@ def rewind(folder: Path, step: int, steps_per_epoch: int) -> int:
         found = re.fullmatch(r"(epoch|step)-(\d+)(\.parquet)?", path.name)
         return found is not None and int(found[2]) * (steps_per_epoch if found[1] == "epoch" else 1) > len(lines)
 
-    later = [
-        path for pattern in ("epoch-*", "logratios/**/*.parquet") for path in folder.glob(pattern) if is_later(path)
-    ]
+    patterns = ("epoch-*", "logratios/**/*.parquet", "evaluations/step-*")
+    later = [path for pattern in patterns for path in folder.glob(pattern) if is_later(path)]
     if any(path.is_dir() for path in later):
         # Their checkpoints are gone, so these models may be all that is left of days of training.
         aside = unused_path(folder / "unfinished")

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import threading
 import time
+from collections.abc import Collection
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 from mlflow.exceptions import MlflowException
 
 from fdpo_ds.errors import UserError
+from fdpo_ds.tracking.results import Result, result_files
 from fdpo_ds.tracking.runs import RECORDS, read_record, write_record
 from fdpo_ds.tracking.settings import SyncSettings
 
@@ -127,6 +129,8 @@ class Mirror:
         if self._client is None:
             self._connect()
         self._push_metrics()
+        if status != "RUNNING":
+            _push_results(self._client, self._id, self._folder)
         changed = [file for file in self._artifacts() if self._uploaded.get(file) != file.stat().st_mtime_ns]
         if changed or status != "RUNNING":
             self._push_record(read_record(self._folder))
@@ -216,6 +220,28 @@ def _input(role: str, names: list[str], split: str, facts: dict[str, Any]) -> An
     source = CodeDatasetSource({"dataset": ", ".join(names), "split": split}).to_json()
     dataset = Dataset(f"{_short(*names)}: {_short(split)}", facts[f"{role}_fingerprint"][:8], "code", source)
     return DatasetInput(dataset, [InputTag("mlflow.data.context", role)])
+
+
+def _push_results(client: Any, run_id: str, folder: Path, steps: Collection[int | None] | None = None) -> None:
+    for file in result_files(folder):
+        result, written = Result.read(file), int(1000 * file.stat().st_mtime)
+        if steps is None or result.step in steps:
+            # With the file's time, sending a result again adds no second point.
+            metrics = [Metric(name, value, written, result.step) for name, value in result.named_metrics().items()]
+            client.log_batch(run_id, metrics)
+            client.log_artifact(run_id, str(file), file.parent.relative_to(folder).as_posix())
+
+
+def send_results(folder: Path, step: int | None) -> None:
+    """One model's evaluations, to its training run. They are safe in the folder, so a failure is only a warning."""
+    way_out = f"Set MLFLOW_TRACKING_URI as for the training, then `fdpo sync {folder}` sends it."
+    if (database := _database()) and not database.exists():
+        log.warning("There is no %s here to log this result to. %s", database, way_out)
+        return
+    try:
+        _push_results(_client(), read_record(folder)["mlflow_run_id"], folder, [step])
+    except Exception as error:
+        log.warning(_failure("take this result", error, way_out))
 
 
 def sync(settings: SyncSettings) -> None:

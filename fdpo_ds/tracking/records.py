@@ -77,6 +77,7 @@ class RunRecords:
         versions = {"fdpo_ds": fdpo_ds.__version__, "python": platform.python_version()}
         versions |= {package: version(package) for package in _PACKAGES}
         self._record = earlier | {"settings": settings.model_dump(mode="json"), "versions": versions}
+        self._record["working_dir"] = str(Path.cwd())
         if settings.report_to == "mlflow":
             from fdpo_ds.tracking.mlflow_run import Mirror, ensure_run
 

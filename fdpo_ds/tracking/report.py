@@ -9,7 +9,7 @@ import jinja2
 
 from fdpo_ds.errors import UserError
 from fdpo_ds.storage import atomically
-from fdpo_ds.tracking import comparison, figures, plotting
+from fdpo_ds.tracking import comparison, figures, plotting, result_figures, result_tables
 from fdpo_ds.tracking.runs import Run, find_runs
 from fdpo_ds.tracking.settings import ReportSettings
 
@@ -21,6 +21,7 @@ _OF_SNAPSHOTS = {
     "figure7_trajectories": figures.trajectories,
     "ches": figures.ches,
 }
+_OF_RESULTS = {"figure2_win_rates": result_figures.head_to_head, "figure5_categories": result_figures.radar}
 
 
 def write_report(runs: list[Run], folder: Path) -> Path:
@@ -28,10 +29,17 @@ def write_report(runs: list[Run], folder: Path) -> Path:
     tracked = [group for group in groups if group.snapshots]
     # Tracked groups come first, so that a group has one colour in every figure.
     groups = tracked + [group for group in groups if not group.snapshots]
+    labels = [group.label for group in groups]
+    series = result_tables.in_series(
+        (group.label, result) for group in groups for run in group.runs for result in run.evaluations
+    )
     with plotting.style():
         pictures = {"curves": plotting.save(figures.curves(groups), folder / "curves")}
         for name, draw in _OF_SNAPSHOTS.items() if tracked else ():
             pictures[name] = plotting.save(draw(tracked), folder / name)
+        for name, draw_results in _OF_RESULTS.items():
+            if figure := draw_results(series, labels):
+                pictures[name] = plotting.save(figure, folder / name)
     templates = jinja2.Environment(loader=jinja2.PackageLoader("fdpo_ds.tracking", "."), autoescape=True)
     page = templates.get_template("report.html.jinja").render(
         runs=runs,
@@ -41,6 +49,9 @@ def write_report(runs: list[Run], folder: Path) -> Path:
         displacement=comparison.displacement_table(groups),
         monotone=comparison.monotone_table(groups),
         final_metrics=comparison.final_metrics_table(groups),
+        win_rates=result_tables.win_rate_tables(series),
+        benchmarks=result_tables.benchmark_table(series),
+        evaluations=result_tables.full_tables(series),
         settings=comparison.settings_table(runs),
         pictures={name: b64encode(file.read_bytes()).decode() for name, file in pictures.items()},
     )

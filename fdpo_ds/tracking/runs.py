@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from fdpo_ds.errors import UserError, first_line
 from fdpo_ds.storage import atomically
+from fdpo_ds.tracking import results
 from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder
 
 RECORD_VERSION = 1
-RECORDS = ("run.json", "metrics.jsonl", "skipped.jsonl", "most_displaced.jsonl", "logratios")
+RECORDS = ("run.json", "metrics.jsonl", "skipped.jsonl", "most_displaced.jsonl", "logratios", results.FOLDER)
 """What RECORD_VERSION covers, and all that a report needs."""
 
 
@@ -26,6 +27,7 @@ class Run:
     snapshots: list[Snapshot]
     """Of the training pairs, by step."""
     most_displaced: list[dict[str, Any]]
+    evaluations: list[results.Result]
 
     @classmethod
     def read(cls, folder: Path, name: str | None = None) -> "Run":
@@ -40,6 +42,7 @@ class Run:
                 read_lines(folder / "metrics.jsonl"),
                 [by_step[step] for step in sorted(by_step)],
                 read_lines(folder / "most_displaced.jsonl"),
+                list(map(results.Result.read, results.result_files(folder))),
             )
         except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
             raise UserError(f"The records in {folder} are damaged: {first_line(error)}. Leave this run out.") from None
@@ -68,17 +71,23 @@ def read_lines(file: Path) -> list[Any]:
     return [json.loads(line) for line in file.read_text().split("\n")[:-1] if line.strip()] if file.exists() else []
 
 
+def run_folders(path: Path) -> list[Path]:
+    """The folder itself if it is a run's, else the runs in it."""
+    records = [path / "run.json"] if (path / "run.json").exists() else sorted(path.glob("*/run.json"))
+    return [record.parent.resolve() for record in records]
+
+
 def find_runs(names: list[str], downloads: Path) -> list[Run]:
     """Each name is a run's folder, a folder of runs, an MLflow run id or an MLflow experiment."""
     folders: dict[Path, str | None] = {}
     for name in names:
         path = Path(name).expanduser()
         if path.is_dir():
-            records = [path / "run.json"] if (path / "run.json").exists() else sorted(path.glob("*/run.json"))
+            found = run_folders(path)
             # A pattern such as runs/* also matches an earlier report.
-            if not records and not (path / "report.html").exists():
+            if not found and not (path / "report.html").exists():
                 raise UserError(f"{name} holds no run.json. Give a run's --output_dir, or a folder of those.")
-            folders |= dict.fromkeys(record.parent.resolve() for record in records)
+            folders |= dict.fromkeys(found)
         else:
             from fdpo_ds.tracking.mlflow_run import download_runs
 

@@ -1,0 +1,8 @@
+"""`fdpo eval alpaca_eval` as a script. See docs/evaluation.md."""
+
+import sys
+
+from fdpo_ds.cli import main
+
+if __name__ == "__main__":
+    main(["eval", "alpaca_eval", *sys.argv[1:]])

@@ -1,0 +1,8 @@
+"""`fdpo eval validation` as a script. See docs/evaluation.md."""
+
+import sys
+
+from fdpo_ds.cli import main
+
+if __name__ == "__main__":
+    main(["eval", "validation", *sys.argv[1:]])

@@ -1,0 +1,1 @@
+"""Generation, the judge, and one file a benchmark."""

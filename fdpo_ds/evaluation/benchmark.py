@@ -1,0 +1,53 @@
+"""What every benchmark is given, and what it gives back."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fdpo_ds.evaluation.answers import Answerer
+from fdpo_ds.evaluation.judge import Judge, Judgment
+from fdpo_ds.evaluation.replies import Reply
+from fdpo_ds.evaluation.subjects import Subject
+
+
+@dataclass(frozen=True)
+class Outcome:
+    subject: Subject
+    protocol: dict[str, Any]
+    """All that must be equal for two results to be averaged."""
+    metrics: dict[str, Any]
+    judgments: Sequence[Judgment]
+    files: dict[str, str]
+    """The text of each output file."""
+
+
+class Benchmark(ABC):
+    """Making one reads and checks its input, so that a mistake shows before anything is generated or paid for."""
+
+    models: int
+    """The number of outcomes."""
+    most_calls: int
+    """To the judge, over all of them."""
+
+    def __init__(self, answerer: Answerer, judge: Judge | None) -> None:
+        self.answerer, self.judge = answerer, judge
+
+    @abstractmethod
+    def outcomes(self) -> Iterator[Outcome]: ...
+
+
+def sample(total: int, count: int | None, seed: int) -> list[int]:
+    """Positions in order. A smaller sample is part of a larger one, so its answers and judgments are reused."""
+    return sorted(np.random.default_rng(seed).permutation(total)[:count].tolist())
+
+
+def cut_share(replies: Sequence[Reply]) -> dict[str, float]:
+    return {"cut_share": float(np.mean([reply.is_cut for reply in replies]))}
+
+
+def json_lines(rows: Iterable[Any]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)

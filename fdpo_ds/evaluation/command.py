@@ -1,0 +1,131 @@
+"""`fdpo eval`: find the models, show the cost, evaluate each, and file the results."""
+
+import logging
+import os
+import re
+from importlib import import_module
+from pathlib import Path
+
+from fdpo_ds.errors import UserError
+from fdpo_ds.evaluation.answers import Answerer
+from fdpo_ds.evaluation.benchmark import Outcome
+from fdpo_ds.evaluation.judge import Judge, tally
+from fdpo_ds.evaluation.settings import EvalSettings
+from fdpo_ds.evaluation.subjects import Subject, find_subjects
+from fdpo_ds.storage import atomically, hash_values, unused_path
+from fdpo_ds.tracking import result_tables
+from fdpo_ds.tracking.comparison import group_runs
+from fdpo_ds.tracking.results import RESULT_VERSION, Result, as_text
+from fdpo_ds.tracking.runs import Run
+
+log = logging.getLogger(__name__)
+
+_RESULTS = "results.json"
+_OUTPUTS = [_RESULTS, "answers.jsonl", "judgments.jsonl", "model_outputs.json", "annotations.json"]
+_OUTPUTS += ["model_answer.jsonl", "model_judgment.jsonl"]
+
+
+def evaluate(settings: EvalSettings) -> None:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("Start this without a launcher. One process spreads generation over the GPUs that it sees.")
+    name = settings.benchmark
+    epochs = settings.epochs or ["all" if name == "validation" else "final"]
+    subjects = find_subjects(settings.models, epochs, settings.trust_remote_code) if settings.models else []
+    folder = settings.output_dir or _default_folder(settings)
+    answerer, judge = Answerer(settings, subjects, folder), Judge(settings) if settings.judge else None
+    for subject in subjects:
+        if not answerer.served_name(subject):
+            subject.files.check_weights()
+    # Only the benchmark in use is imported: validation needs torch, and recorded judgments do not.
+    kind = getattr(import_module(f"fdpo_ds.evaluation.{name}"), name.title().replace("_", ""))
+    benchmark = kind(settings, subjects, answerer, judge)
+    if judge:
+        log.info("Judge: %s on %s, at most %s calls.", judge.name, judge.place, f"{benchmark.most_calls:,}")
+    elif subjects:
+        log.info("No --judge was named, so nothing is judged. The answers are kept for when one is.")
+    if settings.dry_run:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+
+    done: list[tuple[Subject, Result]] = []
+    places: set[Path] = set()
+    for outcome in benchmark.outcomes():
+        result = _result(name, outcome)
+        place = folder if benchmark.models == 1 else _subfolder(folder, result.model, places)
+        _write(place, outcome.files | {_RESULTS: as_text(result.as_json())})
+        _file_under_run(outcome.subject, result, settings)
+        done.append((outcome.subject, result))
+    series = _series(done)
+    tables = result_tables.full_tables(series)
+    if benchmark.models > 1:
+        everything = {"results": [result.as_json() for _, result in done], "summary": result_tables.summary(series)}
+        _write(folder, {_RESULTS: as_text({"format": RESULT_VERSION, "benchmark": name} | everything)})
+    if any("category/" in metric for _, result in done for metric in result.metrics):
+        from fdpo_ds.tracking.result_figures import draw_radar
+
+        draw_radar(series, folder)
+    answerer.forget_served()
+    print("".join(f"\n{table.caption}\n{table.as_text()}\n" for table in tables))
+    log.info("Wrote %s.", folder / _RESULTS)
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"[^\w.=+-]+", "_", name).strip("._")[-100:] or "model"
+
+
+def _default_folder(settings: EvalSettings) -> Path:
+    """The same for the same command, so that it can continue."""
+    given = settings.given()
+    source = next(str(value) for name in ("models", *settings.recorded) if (value := given.get(name)))
+    return Path("eval_results", f"{settings.benchmark}-{_safe(source)[-40:]}-{hash_values(given)[:6]}")
+
+
+def _subfolder(folder: Path, name: str, taken: set[Path]) -> Path:
+    place = folder / _safe(name)
+    place = place.with_name(f"{place.name}-{len(taken)}") if place in taken else place
+    taken.add(place)
+    return place
+
+
+def _result(benchmark: str, outcome: Outcome) -> Result:
+    subject, judging = outcome.subject, tally(outcome.judgments) if outcome.judgments else {}
+    metrics = outcome.metrics | ({"n_failed": sum(judging["failures"].values())} if judging else {})
+    for reason, count in judging.get("failures", {}).items():
+        log.warning("%s: %d judgments are unusable and left out: %s.", subject.name, count, reason)
+    return Result(benchmark, subject.name, subject.step, subject.epoch, outcome.protocol, judging, metrics)
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    """Other outputs that are there already are moved aside, since they may have cost money."""
+    earlier = [folder / name for name in _OUTPUTS if (folder / name).exists()]
+    if any(file.read_bytes() != files.get(file.name, "").encode() for file in earlier):
+        aside = unused_path(folder / "earlier")
+        aside.mkdir()
+        for file in earlier:
+            file.rename(aside / file.name)
+        log.info("Moved other outputs to %s.", aside)
+    for name, text in files.items():
+        with atomically(folder / name) as draft:
+            draft.write_text(text)
+
+
+def _file_under_run(subject: Subject, result: Result, settings: EvalSettings) -> None:
+    if subject.run is None:
+        return
+    try:
+        result.file_under(subject.run)
+    except OSError as error:
+        log.warning("Cannot write to %s (%s), so its reports will lack this result.", subject.run, error.strerror)
+        return
+    if settings.report_to == "mlflow" and subject.record["mlflow_run_id"]:
+        from fdpo_ds.tracking.mlflow_run import send_results
+
+        send_results(subject.run, subject.step)
+
+
+def _series(done: list[tuple[Subject, Result]]) -> list[result_tables.Series]:
+    """Runs that differ only by seed share a line."""
+    runs = {folder: Run.read(folder) for folder in dict.fromkeys(subject.run for subject, _ in done) if folder}
+    groups = group_runs(list(runs.values()))
+    labels = {folder: group.label for folder, run in runs.items() for group in groups if run in group.runs}
+    return result_tables.in_series((labels[subject.run] if subject.run else subject.name, one) for subject, one in done)

@@ -1,0 +1,134 @@
+"""A model's held-out prompts, formatted as in training, and its loss and displacement on their pairs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fdpo_ds.data.holdout import load_splits
+from fdpo_ds.data.layouts import Comparison, known_columns, read_comparison
+from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.data.prepare import load_usable_pairs
+from fdpo_ds.data.rendering import Renderer
+from fdpo_ds.data.settings import DataSettings, HoldoutSettings
+from fdpo_ds.data.source import find_source, split_names
+from fdpo_ds.data.tokenize import PairTokenizer
+from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.engine import token_counts
+from fdpo_ds.engine.reference import reference_pass
+from fdpo_ds.engine.settings import EngineSettings
+from fdpo_ds.errors import UserError
+from fdpo_ds.evaluation.benchmark import sample
+from fdpo_ds.evaluation.settings import ValidationSettings
+from fdpo_ds.evaluation.subjects import Subject
+from fdpo_ds.model.families import obstacle_to_packing
+from fdpo_ds.model.files import ModelFiles
+from fdpo_ds.model.loading import outline_model
+from fdpo_ds.objective.loss import Objective
+from fdpo_ds.objective.metrics import pair_metrics
+from fdpo_ds.objective.settings import ObjectiveSettings
+
+_PROMPTS = 512
+_METRICS = {
+    "loss": "loss",
+    "rewards/accuracies": "accuracy",
+    "displacement/share": "displacement_share",
+    "logratios/chosen": "chosen_logratio",
+    "logratios/rejected": "rejected_logratio",
+}
+
+
+def with_run_defaults(settings: ValidationSettings, subject: Subject) -> ValidationSettings:
+    names = {*DataSettings.model_fields, *ObjectiveSettings.model_fields} - {"cache_dir"}
+    names |= set() if settings.given_for(HoldoutSettings) else set(HoldoutSettings.model_fields)
+    own = {name: value for name, value in subject.run_settings.items() if name in names and value is not None}
+    for name in own.keys() & {"dataset_train_split", "dataset_test_split"}:
+        own[name] = subject.as_trained(own[name])
+    own["dataset_name"] = list(map(subject.as_trained, own.get("dataset_name", [])))
+    return settings.with_defaults(**own)
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    settings: ValidationSettings
+    pairs: Pairs
+    """All that have one of the sampled prompts."""
+    records: dict[int, Any]
+    """By row, the first for each prompt."""
+
+    @classmethod
+    def of(cls, subject: Subject, settings: ValidationSettings) -> "HeldOut":
+        names_its_split, settings = bool(settings.dataset_test_split), with_run_defaults(settings, subject)
+        if not settings.dataset_name:
+            raise UserError(f"{subject.name} is not a run's model, so give its prompts with --dataset_name.")
+        split = settings.dataset_train_split if settings.validation_size else _held_out_split(subject, settings)
+        if subject.run or settings.validation_size:
+            splits = load_splits(settings, settings.validation_size, split, subject.tokenizer)
+            trained_on = subject.record.get("identity", {}).get("train data")
+            if trained_on not in (None, splits["train"].pairs.fingerprint()) and not names_its_split:
+                raise UserError(
+                    f"{', '.join(settings.dataset_name)} with these settings is not what {subject.run} trained on, so "
+                    "it is unknown which prompts are held out. Give that data with --dataset_name, or other prompts "
+                    "with --dataset_test_split."
+                )
+            pairs = splits["validation"].pairs
+        else:
+            pairs = load_usable_pairs(settings, split, subject.tokenizer).pairs
+        prompts, firsts = np.unique(pairs.prompts, return_index=True)
+        chosen = sample(len(prompts), settings.max_prompts or _PROMPTS, settings.seed)
+        wanted = set(pairs.rows[firsts[chosen]].tolist())
+        rows = find_source(settings.dataset_name, split, settings.dataset_config).rows(known_columns(settings))
+        records = {row: record for row, _, record in rows if row in wanted}
+        return cls(settings, pairs[np.isin(pairs.prompts, prompts[chosen])], records)
+
+    def comparisons(self, settings: ValidationSettings | None = None) -> list[Comparison]:
+        return [read_comparison(record, settings or self.settings) for record in self.records.values()]
+
+    def metrics(self, policy: ModelFiles, reference: ModelFiles) -> dict[str, float]:
+        # Both take one path, or their rounding errors would not cancel.
+        path = "plain" if obstacle_to_packing(outline_model(policy)) else "auto"
+        engine = EngineSettings.parse({"dtype": self.settings.dtype, "scoring_path": path})
+        file = DeepSpeedFile.read(None).for_scoring(offload=False)
+        logps, ref_logps = (
+            reference_pass(files, {"": self.pairs}, file, engine, self.settings.cache_dir, title)[""].logps
+            for title, files in (("Model", policy), ("Reference", reference))
+        )
+        metrics = pair_metrics(Objective(self.settings), logps, ref_logps, token_counts(self.pairs))
+        return {own: metrics[name] for name, own in _METRICS.items()} | {"pairs": len(self.pairs)}
+
+
+def prompt_tokens(comparisons: list[Comparison], tokenizer: Any, max_length: int) -> list[list[int]]:
+    """By the training code itself."""
+    renderer, encoder = Renderer(tokenizer), PairTokenizer(tokenizer)
+    return [encoder.cut(ids, max_length)[0] for ids in encoder.encode(list(map(renderer.render, comparisons)))]
+
+
+def reference_of(subject: Subject, settings: ValidationSettings) -> Subject | None:
+    """It reads the subject's own tokens, as it does in training."""
+    names = [settings.ref_model_name_or_path] if settings.ref_model_name_or_path else []
+    if not names and subject.files.adapter:
+        names.append(subject.files.base_name)
+    if subject.run and not settings.ref_model_name_or_path:
+        stated = subject.run_settings
+        names.append(subject.as_trained(stated["ref_model_name_or_path"] or stated["model_name_or_path"]))
+    for name in names:
+        reference = Subject(name, name, subject.trust_remote_code, like=subject)
+        if not subject.run or reference.files.fingerprint == subject.record["facts"]["reference_fingerprint"]:
+            return reference
+    if subject.run:
+        raise UserError(
+            f"{names[-1]} does not have the weights of the reference that {subject.run} trained with. "
+            "Give that model with --ref_model_name_or_path."
+        )
+    return None
+
+
+def _held_out_split(subject: Subject, settings: ValidationSettings) -> str:
+    if settings.dataset_test_split:
+        return settings.dataset_test_split
+    names = split_names(settings.dataset_name[0], settings.dataset_config)
+    # Files are the split train. Given for a model that is not a run's, they are the prompts to use.
+    candidates = ["validation", "test", "test_prefs"] + ["train"] * (not subject.run and names == ["train"])
+    if split := next((name for name in candidates if name in names), None):
+        return settings.dataset_train_split if split == "train" else split
+    raise UserError(f"{subject.name} has no held-out data. Give a split or a file with --dataset_test_split.")

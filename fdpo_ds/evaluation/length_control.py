@@ -1,0 +1,61 @@
+"""AlpacaEval 2's length-controlled win rate (Dubois et al., arXiv 2404.04475), without its cross-validated penalty."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import Field, FiniteFloat
+from scipy.optimize import minimize
+from scipy.special import expit
+
+from fdpo_ds.errors import UserError
+from fdpo_ds.evaluation.benchmark_files import Row, read_rows
+
+_GAMED_WEIGHT = 0.1
+
+
+class _GamedRow(Row):
+    index: int
+    std_delta_len: FiniteFloat
+    instruction_difficulty: FiniteFloat
+    not_gamed_baseline: bool
+    preference: float = Field(ge=0, le=1)
+
+
+@dataclass(frozen=True, eq=False)
+class LengthControl:
+    """The gamed rows are the baseline itself, told to be brief or wordy. They anchor what length alone is worth."""
+
+    difficulty: np.ndarray
+    gamed_features: np.ndarray
+    gamed_wins: np.ndarray
+
+    @classmethod
+    def read(cls, file: Path, instructions: int) -> "LengthControl":
+        rows = [row for _, row in read_rows(file, _GamedRow)]
+        difficulty = {row.index: row.instruction_difficulty for row in reversed(rows)}
+        if difficulty.keys() != set(range(instructions)):
+            raise UserError(f"{file} must have each index from 0 to {instructions - 1}. Use the original file.")
+        features = [(np.tanh(row.std_delta_len), row.instruction_difficulty, row.not_gamed_baseline) for row in rows]
+        return cls(
+            np.array([difficulty[index] for index in range(instructions)]),
+            np.array(features),
+            np.array([row.preference for row in rows]),
+        )
+
+    def win_rate(self, wins: np.ndarray, length_gaps: np.ndarray) -> float:
+        """Both are in the baseline's order. A win is NaN if it is unknown; a gap is the baseline's length less ours."""
+        if not length_gaps.any() and (wins == 0.5).all():
+            return 50.0
+        lengths = np.tanh(length_gaps / (np.nanstd(length_gaps, ddof=1) or 1))
+        own = np.column_stack([lengths, self.difficulty, np.ones(len(wins))])
+        is_known = ~np.isnan(wins)
+        features, labels = np.vstack([self.gamed_features, own[is_known]]), np.append(self.gamed_wins, wins[is_known])
+        weights = np.where(features[:, 2], 1, _GAMED_WEIGHT)
+
+        def loss_and_slope(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
+            logits = features @ coefficients
+            return weights @ (np.logaddexp(0, logits) - labels * logits), weights * (expit(logits) - labels) @ features
+
+        _, of_difficulty, constant = minimize(loss_and_slope, np.zeros(3), jac=True, method="BFGS").x
+        return 100 * float(expit(of_difficulty * self.difficulty + constant).mean())

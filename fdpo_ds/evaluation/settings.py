@@ -1,0 +1,161 @@
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
+
+from fdpo_ds.data.settings import DataSettings, HoldoutSettings, Words
+from fdpo_ds.model.settings import Dtype, Names
+from fdpo_ds.objective.settings import ObjectiveSettings
+from fdpo_ds.schema import POSITIONAL, SECRET, CacheSettings, Settings
+
+
+def _checked_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("Write it like http://localhost:8000/v1")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("It is stored with the results, so it cannot hold a key or a query. Set the key's variable")
+    return url.rstrip("/").removesuffix("/chat/completions")
+
+
+def _epochs(value: Any) -> Any:
+    return [str(epoch).lower() for epoch in (value if isinstance(value, list) else [value])]
+
+
+def _checked_epochs(epochs: list[str]) -> list[str]:
+    if not all(epoch in ("all", "final") or (epoch.isdecimal() and int(epoch) > 0) for epoch in epochs):
+        raise ValueError("Give numbers from 1, final or all")
+    return epochs
+
+
+Url = Annotated[str, AfterValidator(_checked_url)]
+Epochs = Annotated[Names, BeforeValidator(_epochs), AfterValidator(_checked_epochs)]
+
+
+class SubjectSettings(Settings):
+    """Evaluation"""
+
+    models: Annotated[Words, POSITIONAL] = Field([])
+    """Run folders, folders of runs, adapters, model folders or hub models."""
+    epochs: Epochs = Field([])
+    """Which of a run's models: numbers, final or all. Default: all for validation, else final."""
+    output_dir: Path | None = None
+    """Where answers, judgments and results.json go. Default: under eval_results/."""
+    max_prompts: PositiveInt | None = None
+    """Use a seeded sample of this many prompts. Default: 512 for validation, else all."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides that sample, and the answers."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model or a local judge."""
+    report_to: Literal["mlflow", "none"] = "mlflow"
+    """Whether results also go to the training run in MLflow, if it has one."""
+    dry_run: bool = False
+    """Check models and files, print the most judge calls that would be made, and stop."""
+
+
+class GenerationSettings(Settings):
+    """Generation"""
+
+    temperature: float | None = Field(None, ge=0)
+    """0 is greedy. Default: 0.7, as in the paper; for MT-Bench, FastChat's for each category."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that make up this share. A model's own sampling defaults are not used."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest answer. Default: 512 for validation, 2048 for AlpacaEval, 1024 for MT-Bench."""
+    dtype: Dtype = "auto"
+    """The type of models that run in process. auto is bfloat16 on a GPU and float32 on a CPU."""
+    generation_batch_size: PositiveInt | None = None
+    """The answers in progress on each device. Default: fitted to its memory."""
+    server_url: Annotated[Url | None, SECRET] = None
+    """Get answers from this OpenAI-compatible server. Its key is $SERVER_API_KEY. Default: generate in process."""
+    served_model_name: str | None = None
+    """The server's name for the one model given. Default: the name or path that the server lists for it."""
+
+
+class JudgeSettings(Settings):
+    """Judge"""
+
+    judge: str | None = None
+    """A model at judge_url or, without that, a hub model or folder to run in process. Default: no judge."""
+    judge_url: Annotated[Url | None, SECRET] = None
+    """An OpenAI-compatible endpoint. Its key is $JUDGE_API_KEY, or $OPENAI_API_KEY for https://api.openai.com/v1."""
+    max_failed_share: float = Field(0.05, ge=0, lt=1)
+    """Stop with an error if more than this share of one model's judgments is unusable."""
+    concurrency: int = Field(16, ge=1, le=1000)
+    """Requests in flight to a server."""
+    request_timeout: float = Field(300, gt=0)
+    """Seconds to wait for one reply."""
+    max_retries: int = Field(8, ge=0)
+    """Further tries after a rate limit, a time-out or a server's error."""
+
+
+class EvalSettings(JudgeSettings, GenerationSettings, SubjectSettings, CacheSettings):
+    benchmark: ClassVar[str]
+    recorded: ClassVar[tuple[str, ...]] = ()
+    """The settings that name files to use in place of models: of answers, then of judgments."""
+
+    @model_validator(mode="after")
+    def _one_thing_to_evaluate(self) -> Self:
+        sources = ["MODELS"] * bool(self.models) + [f"--{name}" for name in self.recorded if getattr(self, name)]
+        if len(sources) > 1:
+            raise ValueError(f"Give {sources[0]} or {sources[1]}, not both")
+        if not sources:
+            others = "".join(f", or --{name}" for name in self.recorded)
+            raise ValueError(f"Give a run's folder, an adapter or a model{others}")
+        if self.recorded and getattr(self, self.recorded[1]) and self.judge:
+            raise ValueError(f"--{self.recorded[1]} are judged already. Leave out --judge")
+        if self.judge_url and not self.judge:
+            raise ValueError("--judge_url needs --judge, the name of a model there")
+        if self.served_model_name and not self.server_url:
+            raise ValueError("--served_model_name needs --server_url")
+        return self
+
+
+class ValidationSettings(EvalSettings, ObjectiveSettings, HoldoutSettings, DataSettings):
+    """Win rate, loss and displacement on held-out prompts. A run's own data and objective are the defaults."""
+
+    benchmark = "validation"
+
+    against: Words = Field(["reference"], min_length=1)
+    """reference, chosen (the data's answers), a model, or runs, which are matched by seed and epoch."""
+    ref_model_name_or_path: str | None = None
+    """The reference model. Default: the run's, or an adapter's base."""
+    judge_prompt: Path | None = None
+    """A text file with {prompt}, {response_a} and {response_b}, which asks for A or B. Default: a built-in one."""
+
+
+class BenchmarkFileSettings(Settings):
+    """Benchmark files"""
+
+    data_dir: Path | None = None
+    """A folder with the benchmark's files, under their original names. Default: download them."""
+
+
+class AlpacaEvalSettings(BenchmarkFileSettings, EvalSettings):
+    """AlpacaEval 2: the win rate against GPT-4 Turbo's answers, raw and length-controlled."""
+
+    benchmark = "alpaca_eval"
+    recorded = ("model_outputs", "annotations")
+
+    model_outputs: Path | None = None
+    """Judge the answers in this AlpacaEval JSON file."""
+    annotations: Path | None = None
+    """Compute the results from this AlpacaEval JSON file, with no model and no judge."""
+    length_controlled: bool = True
+    """false leaves out the length-controlled win rate, which needs df_gamed.csv."""
+
+
+class MtBenchSettings(BenchmarkFileSettings, EvalSettings):
+    """MT-Bench: a judge's marks from 1 to 10 for both turns of 80 conversations."""
+
+    benchmark = "mt_bench"
+    recorded = ("answers", "judgments")
+
+    answers: Path | None = None
+    """Judge the answers in this FastChat JSONL file."""
+    judgments: Path | None = None
+    """Compute the results from this FastChat JSONL file, with no model and no judge."""
+
+
+BENCHMARKS = {settings.benchmark: settings for settings in (ValidationSettings, AlpacaEvalSettings, MtBenchSettings)}

@@ -1,0 +1,26 @@
+"""Putting texts into a judge's prompt so that they stay text."""
+
+import re
+from collections.abc import Iterable
+
+from fdpo_ds.data.messages import Messages
+
+_CONTROL = re.compile(r"<[|｜]\S{1,40}?[|｜]>|<(?:start|end)_of_turn>|</s>|\[/?INST\]|</?(?:prompt|response_[AB])>")
+"""Tokens that would end a turn on a judge's server, and the tags of the built-in prompt."""
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+def defused(text: str, tokens: Iterable[str]) -> str:
+    """With an invisible character in each of these tokens, so that a tokenizer reads it as ordinary text."""
+    for token in tokens:
+        text = text.replace(token, token[0] + _ZERO_WIDTH_SPACE + token[1:]) if len(token) > 1 else text
+    return text
+
+
+def filled(template: Messages, **texts: str) -> Messages:
+    """In one pass, so that braces in a text or in the template are never taken for a placeholder."""
+    safe = {f"{{{name}}}": defused(text, set(_CONTROL.findall(text))) for name, text in texts.items()}
+    placeholder = re.compile("|".join(map(re.escape, safe)))
+    return [
+        message | {"content": placeholder.sub(lambda found: safe[found[0]], message["content"])} for message in template
+    ]

@@ -1,0 +1,188 @@
+"""Generation in batches. Packed families get continuous batching: no padding, and no work on finished sequences."""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+from transformers import AttentionInterface, GenerationConfig, LogitsProcessorList
+
+from fdpo_ds.data.pack import Pack, build_pack, to_device
+from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.model.attention import attend, packed_attention
+from fdpo_ds.model.cpu_bfloat16 import fast_products
+from fdpo_ds.model.devices import free_memory
+from fdpo_ds.model.families import causal_lm, obstacle_to_packing
+from fdpo_ds.model.footprint import Footprint
+from fdpo_ds.model.overrides import applied
+from fdpo_ds.model.sampling import Draft, extend
+from fdpo_ds.model.scorer import packed_overrides
+
+_ATTENTION = "fdpo_decoding"
+_LARGEST_BATCH = {"cpu": 128, "cuda": 512}
+_PROMPT_TOKENS_A_PASS = {"cpu": 1024, "cuda": 16384}
+_CACHE_SHARE = 0.6
+_GROWTH_TOKENS = 128
+
+
+def decode(
+    model: Any, drafts: Sequence[Draft], end_tokens: Collection[int], batch_size: int | None = None
+) -> Iterator[Draft]:
+    """Yields each draft as soon as it is done."""
+    # Neighbours in length waste least, and memory that suffices for the first does for all.
+    waiting = deque(sorted(drafts, key=lambda draft: -len(draft.prompt)))
+    longest = max(len(draft.prompt) + draft.max_new_tokens for draft in drafts)
+    size = min(len(drafts), batch_size or _fitting_batch(model, longest))
+    if obstacle_to_packing(model):
+        while batch := [waiting.popleft() for _ in range(min(size, len(waiting)))]:
+            yield from _decode_padded(model, batch, end_tokens)
+        return
+    slots = _Slots(model, size, end_tokens)
+    while waiting or slots.drafts:
+        # A pass for one new prompt costs about as much as a step, so they come in a few at a time.
+        if waiting and size - len(slots.drafts) >= min(len(waiting), max(1, size // 16)):
+            slots.admit(waiting)
+        else:
+            slots.step()
+        yield from slots.release()
+
+
+def _fitting_batch(model: Any, length: int) -> int:
+    size, config = Footprint.of(model), causal_lm(model).config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    width = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or size.hidden // heads
+    )
+    a_token = 2 * size.layers * width + (4 * size.widest if obstacle_to_packing(model) else 0)
+    a_draft = (length + _GROWTH_TOKENS) * a_token * model.dtype.itemsize + 32 * size.vocabulary
+    return int(np.clip(_CACHE_SHARE * free_memory(model.device) // a_draft, 1, _LARGEST_BATCH[model.device.type]))
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One forward pass over a flat row: whole new prompts as a pack, or else the next token of every slot."""
+
+    caches: dict[Any, Tensor]
+    """For each attention layer, [keys or values, slots, heads, positions, dim]."""
+    capacity: int
+    slot_of_token: Tensor
+    positions: Tensor
+    length: int
+    pack: Pack | None = None
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _: None, *, decoding: _Pass, **options: Any
+) -> tuple[Tensor, None]:
+    heads, count, dim = key.shape[1:]
+    cache = decoding.caches.get(module)
+    if cache is None:
+        cache = value.new_zeros(2, decoding.capacity, heads, 0, dim)
+    if cache.shape[3] < decoding.length:
+        cache = decoding.caches[module] = pad(cache, (0, 0, 0, decoding.length + _GROWTH_TOKENS - cache.shape[3]))
+    cache[:, decoding.slot_of_token, :, decoding.positions] = torch.cat([key.to(value.dtype), value]).permute(
+        2, 0, 1, 3
+    )
+    if decoding.pack:
+        return packed_attention(module, query, key, value, None, pack=decoding.pack, **options)
+
+    age = decoding.positions.view(-1, 1, 1, 1) - torch.arange(decoding.length, device=key.device)
+    visible = age >= 0 if not (window := options.get("sliding_window")) else (age >= 0) & (age < window)
+    # The query heads that share a key head stand in as its queries, so the cache is read once and never copied.
+    queries = query[0].transpose(0, 1).reshape(count, heads, -1, dim).to(value.dtype)
+    keys, values = cache[:, :count, :, : decoding.length]
+    output = attend(queries, keys, values, visible, options.get("scaling") or dim**-0.5, options.get("softcap"))
+    return output.reshape(1, count, -1, dim), None
+
+
+AttentionInterface.register(_ATTENTION, _attention)
+
+
+class _Slots:
+    """The drafts in progress, in the first slots of the key and value caches."""
+
+    def __init__(self, model: Any, capacity: int, end_tokens: Collection[int]) -> None:
+        self.drafts: list[Draft] = []
+        self._model, self._capacity, self._end_tokens = causal_lm(model), capacity, end_tokens
+        self._device = model.device
+        self._caches: dict[Any, Tensor] = {}
+        self._overrides = packed_overrides(model, self._device, _ATTENTION, {})
+
+    def admit(self, waiting: deque[Draft]) -> None:
+        new: list[Draft] = []
+        room = _PROMPT_TOKENS_A_PASS[self._device.type]
+        while waiting and room > 0 and len(self.drafts) + len(new) < self._capacity:
+            new.append(waiting.popleft())
+            room -= len(new[-1].prompt)
+        # A response of one token adds no input, so this is a pack of the distinct prompts alone.
+        pack = build_pack(Pairs.from_ids([(draft.prompt, [0], [0]) for draft in new]), self._device)
+        distinct = list({tuple(draft.prompt): draft for draft in new}.values())
+        waiting.extendleft(draft for draft in new if draft not in distinct)
+        slots = np.repeat(len(self.drafts) + np.arange(len(distinct)), pack.query_lengths)
+        self.drafts += distinct
+        layout = to_device(slots, self._device), pack.position_ids, max(pack.query_lengths), pack
+        self._forward(distinct, pack.input_ids, _Pass(self._caches, self._capacity, *layout), pack.predictors)
+
+    def step(self) -> None:
+        lengths = [len(draft.prompt) + len(draft.tokens) for draft in self.drafts]
+        rows = [[draft.tokens[-1] for draft in self.drafts], range(len(lengths)), [length - 1 for length in lengths]]
+        tokens, slots, positions = to_device(np.array(rows), self._device)
+        self._forward(self.drafts, tokens, _Pass(self._caches, self._capacity, slots, positions, max(lengths)), slots)
+
+    @torch.inference_mode()
+    def release(self) -> list[Draft]:
+        """Takes out the drafts that are done. Those in the last slots move up into theirs."""
+        done = [draft for draft in self.drafts if draft.is_done]
+        left = len(self.drafts) - len(done)
+        holes = [slot for slot in range(left) if self.drafts[slot].is_done]
+        movers = [slot for slot in range(left, len(self.drafts)) if not self.drafts[slot].is_done]
+        if holes:
+            targets, sources = to_device(np.array([holes, movers]), self._device)
+            for cache in self._caches.values():
+                cache[:, targets] = cache[:, sources]
+        for hole, mover in zip(holes, movers, strict=True):
+            self.drafts[hole] = self.drafts[mover]
+        del self.drafts[left:]
+        return done
+
+    @torch.inference_mode()
+    def _forward(self, drafts: list[Draft], tokens: Tensor, layout: _Pass, predictors: Tensor) -> None:
+        with fast_products(self._device, self._model.dtype), applied(self._overrides):
+            output = self._model(
+                input_ids=tokens[None],
+                position_ids=layout.positions[None],
+                use_cache=False,
+                logits_to_keep=predictors,
+                decoding=layout,
+            )
+        extend(drafts, output.logits[0], self._end_tokens)
+
+
+@torch.inference_mode()
+def _decode_padded(model: Any, drafts: list[Draft], end_tokens: Collection[int]) -> list[Draft]:
+    """The model's own `generate`, made to take the tokens that `extend` chooses."""
+    width, end = max(len(draft.prompt) for draft in drafts), min(end_tokens)
+    inputs = torch.tensor([[end] * (width - len(draft.prompt)) + draft.prompt for draft in drafts])
+    mask = torch.arange(width) >= torch.tensor([[width - len(draft.prompt)] for draft in drafts])
+
+    def force(_: Tensor, logits: Tensor) -> Tensor:
+        rows = [row for row, draft in enumerate(drafts) if not draft.is_done]
+        if rows:
+            extend([drafts[row] for row in rows], logits[rows], end_tokens)
+        tokens = [end if draft.is_done else draft.tokens[-1] for draft in drafts]
+        return one_hot(torch.tensor(tokens, device=logits.device), logits.shape[1]).to(logits.dtype)
+
+    # The model's own defaults, such as a repetition penalty, would change the logits first.
+    plain = GenerationConfig(eos_token_id=end, pad_token_id=end)
+    with fast_products(model.device, model.dtype), applied([(causal_lm(model), "generation_config", plain)]):
+        causal_lm(model).generate(
+            input_ids=inputs.to(model.device),
+            attention_mask=mask.long().to(model.device),
+            max_new_tokens=max(draft.max_new_tokens for draft in drafts),
+            logits_processor=LogitsProcessorList([force]),
+        )
+    return drafts
