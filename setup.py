@@ -6,7 +6,7 @@ setup(
     description="Fast f-divergence DPO (SquaredPO, chiPO, DPO) as a DeepSpeed plugin",
     python_requires=">=3.11",
     packages=find_packages(include=["fdpo_ds*"]),
-    package_data={"fdpo_ds": ["py.typed", "data/demo/*.jsonl", "tracking/*.jinja"]},
+    package_data={"fdpo_ds": ["py.typed", "data/demo/*.jsonl", "tracking/*.jinja", "shipped/*/*"]},
     install_requires=[
         "accelerate>=1.16",
         "datasets>=5.2",

@@ -5,31 +5,36 @@ import logging
 import os
 import sys
 import traceback
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fdpo_ds import __version__, cluster, libraries
+from fdpo_ds import __version__, cluster, libraries, shipped, trl_config
 from fdpo_ds.data.settings import DataSettings
 from fdpo_ds.demo import MODEL, as_demo
 from fdpo_ds.engine.ds_config import DeepSpeedFile
-from fdpo_ds.engine.settings import DataCommandSettings, ScoreSettings, TrainSettings
+from fdpo_ds.engine.settings import DataCommandSettings, DryRunSettings, ScoreSettings, TrainSettings
 from fdpo_ds.errors import MEMORY_ADVICE, UserError, first_line
 from fdpo_ds.evaluation.settings import BENCHMARKS
-from fdpo_ds.flags import Parser, add_flags, read_settings, shield_values
+from fdpo_ds.flags import Parser, add_flags, read_flags, read_recipe, shield_values
 from fdpo_ds.model.settings import MergeSettings
 from fdpo_ds.objective.settings import DivergenceSettings, SimplexSettings
 from fdpo_ds.schema import POSITIONAL, Settings
+from fdpo_ds.study.settings import StudySettings
 from fdpo_ds.tracking.settings import ReportSettings, SyncSettings
 
 log = logging.getLogger("fdpo_ds")
 
 
+def _ranks(settings: DryRunSettings) -> int:
+    return settings.world_size if settings.dry_run else int(os.environ.get("WORLD_SIZE", "1"))
+
+
 def _train(settings: TrainSettings) -> None:
-    ranks = settings.world_size if settings.dry_run else int(os.environ.get("WORLD_SIZE", "1"))
     # Here as well as in the run, so that a contradiction shows at once, and the file wins over the demo's defaults.
-    settings = DeepSpeedFile.read(settings.deepspeed).reconcile(settings, ranks)
+    settings = DeepSpeedFile.read(settings.deepspeed).reconcile(settings, _ranks(settings))
     if settings.model_name_or_path is None and not settings.dataset_name:
         log.info("No model and no data were given, so this is the demo: %s on a small bundled set of pairs.", MODEL)
         settings = as_demo(settings)
@@ -47,9 +52,7 @@ def _score(settings: ScoreSettings) -> None:
     _require(settings, "model_name_or_path", "dataset_name")
     _check_output(settings.output, ".parquet", settings)
     cluster.StopSignal.listen()
-    from fdpo_ds.engine.score import score
-
-    score(settings)
+    _lazily("engine.score", "score")(settings)
 
 
 def _data(settings: DataCommandSettings) -> None:
@@ -70,9 +73,7 @@ def _data(settings: DataCommandSettings) -> None:
 
 def _merge(settings: MergeSettings) -> None:
     _require(settings, "model_name_or_path")
-    from fdpo_ds.model.merge import merge
-
-    merge(settings)
+    _lazily("model.merge", "merge")(settings)
 
 
 def _check_output(file: Path, ending: str, settings: DataSettings) -> None:
@@ -93,7 +94,8 @@ COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
     "data": (DataCommandSettings, _data),
     "merge": (MergeSettings, _merge),
     **{f"eval {name}": (own, _lazily("evaluation.command", "evaluate")) for name, own in BENCHMARKS.items()},
-    "sync": (SyncSettings, _lazily("tracking.mlflow_run", "sync")),
+    "study": (StudySettings, _lazily("study.command", "study")),
+    "sync": (SyncSettings, _lazily("tracking.mlflow_mirror", "sync")),
     "report": (ReportSettings, _lazily("tracking.report", "report")),
     "divergence": (DivergenceSettings, _lazily("analysis", "divergence")),
     "simplex": (SimplexSettings, _lazily("analysis", "simplex")),
@@ -123,8 +125,25 @@ def _parser() -> Parser:
         siblings = benchmarks if group and benchmarks else commands
         command = siblings.add_parser(word, help=about, description=about, usage=usage, allow_abbrev=False)
         command.set_defaults(command=name)
+        if settings is TrainSettings:
+            command.add_argument("--trl_config", metavar="YAML", help="A file for `trl dpo`, with TRL's defaults.")
         add_flags(command, settings)
     return parser
+
+
+def _read_settings(kind: type[Settings], arguments: Namespace, unknown: list[str]) -> Settings:
+    flagged, of_trl = read_flags(kind, arguments, unknown), getattr(arguments, "trl_config", None)
+    if of_trl and arguments.config:
+        raise UserError("Give --config or --trl_config, not both.")
+    if not (name := of_trl or arguments.config):
+        return kind.parse(flagged)
+    values = read_recipe(shipped.find(Path(name).expanduser(), "recipes"))
+    if kind is TrainSettings and "grid" in values:
+        raise UserError(f"{name} is a study. Run it with `fdpo study {name}`.")
+    if kind is TrainSettings and (of_trl or trl_config.is_trl_config(values)):
+        planned = {key: value for key, value in (values | flagged).items() if key in DryRunSettings.model_fields}
+        values = trl_config.from_trl(values, _ranks(DryRunSettings.parse(planned)), name)
+    return kind.parse(values | flagged, f"With {name}: ")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -140,7 +159,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         libraries.prepare_allocator()
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         settings, run = COMMANDS[arguments.command]
-        run(read_settings(settings, arguments, unknown))
+        run(_read_settings(settings, arguments, unknown))
     except cluster.Stopped:
         log.info("Stopped on a signal, with nothing lost. The same command continues from here.")
         if os.environ.get("RANK", "0") == "0":

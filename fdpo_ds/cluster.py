@@ -4,12 +4,15 @@ import logging
 import os
 import signal
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from fdpo_ds.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _FREE_RESTARTS = 2
+_STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM)
 STOPPED_EXIT_CODE = 75
 """EX_TEMPFAIL: the run is saved, and the same command continues it."""
 
@@ -31,8 +34,20 @@ class StopSignal:
             cls.received = number
 
         cls.received, cls.has_made_progress = 0, False
-        for number in (signal.SIGUSR1, signal.SIGTERM):
+        for number in _STOP_SIGNALS:
             signal.signal(number, note)
+
+    @classmethod
+    @contextmanager
+    def listening(cls) -> Iterator[None]:
+        """For a while, after which these signals end the process again."""
+        before = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+        cls.listen()
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
 
 def adopt_slurm_ranks() -> None:

@@ -3,15 +3,14 @@
 import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import yaml
 from pydantic.fields import FieldInfo
 
-from fdpo_ds.errors import UserError, suggestion
+from fdpo_ds import shipped
+from fdpo_ds.errors import UserError, first_line, suggestion
 from fdpo_ds.schema import POSITIONAL, Settings
-
-AnySettings = TypeVar("AnySettings", bound=Settings)
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,7 +50,7 @@ def shield_values(argv: Sequence[str]) -> list[str]:
 
 def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
     parser.add_argument(
-        "--config", metavar="YAML", help="A recipe: these settings as a YAML mapping. Flags win over it."
+        "--config", metavar="YAML", help="These settings as a YAML file, or a shipped recipe. Flags win over it."
     )
     # The deepspeed launcher passes this, and sets LOCAL_RANK too.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
@@ -77,25 +76,27 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
             )
 
 
-def read_settings(settings: type[AnySettings], arguments: argparse.Namespace, unknown: list[str]) -> AnySettings:
+def read_flags(settings: type[Settings], arguments: argparse.Namespace, unknown: list[str]) -> dict[str, Any]:
     if unknown:
         word = unknown[0].strip().partition("=")[0]
         flags = [spelling(name, field) for name, field in settings.model_fields.items()]
         raise UserError(f"There is no setting {word}.{suggestion(word, flags) or ' See --help.'}")
-    flagged = {
-        name: value for name, value in vars(arguments).items() if name not in ("command", "config", "local_rank")
-    }
-    if arguments.config is None:
-        return settings.parse(flagged)
-    return settings.parse(_read_recipe(Path(arguments.config)) | flagged, f"With {arguments.config}: ")
+    others = ("command", "config", "trl_config", "local_rank")
+    return {name: value for name, value in vars(arguments).items() if name not in others}
 
 
-def _read_recipe(file: Path) -> dict[str, Any]:
+def read_recipe(file: Path) -> dict[str, Any]:
+    if not file.exists():
+        raise UserError(f"There is no recipe {file}. {shipped.listing('recipes')}")
     try:
         text = file.read_bytes()
         recipe, node = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        # Its own message quotes the line, which may hold a token.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"Cannot read the recipe {file}, line {line}: {error.problem}.") from None
     except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"Cannot read the recipe {file}: {' '.join(str(error).split())}") from None
+        raise UserError(f"Cannot read the recipe {file}: {first_line(error)}") from None
     if not isinstance(recipe, dict) or node is None:
         raise UserError(f"{file} must hold lines like `beta: 0.01`. See recipes/ for examples.")
     names = [key.value for key, _ in node.value]

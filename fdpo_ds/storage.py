@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -70,3 +71,8 @@ def atomically(target: Path) -> Iterator[Path]:
 def refuse_to_overwrite(folder: Path) -> None:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UserError(f"{folder} is not empty, and a saved model is never overwritten. Choose another folder.")
+
+
+def file_name(text: str) -> str:
+    """What is safe of `text` as one part of a path, or of a metric's name."""
+    return re.sub(r"[^\w.-]+", "_", text).strip("._")[-60:] or "unnamed"

@@ -22,6 +22,9 @@ if [[ ${SLURM_NTASKS:-0} -le $SLURM_JOB_NUM_NODES && -z ${SLURM_NTASKS_PER_NODE:
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus > 0 ? cpus : 1))}
 fi
 
+# In an array, %a in an argument is the task's number.
+[[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || set -- "${@//%a/$SLURM_ARRAY_TASK_ID}"
+
 # On preemption the ranks need their grace time to save, so this shell must outlive the signal.
 trap '' USR1 TERM
 srun --kill-on-bad-exit=1 "${layout[@]}" fdpo train "$@"

@@ -3,7 +3,10 @@ import os
 import pytest
 import torch
 
+from fdpo_ds import cli
+from fdpo_ds.engine.settings import TrainSettings
 from tests import plain, tiny
+from tests.evaluation.service import Service
 
 # Ranks and parallel test workers share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -50,3 +53,43 @@ def common(model_dir, data_file):
 def ids(tokenizer):
     """The token ids of data_file."""
     return plain.tokenize(tokenizer, tiny.records(11))
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    def parse(*argv):
+        seen = []
+        monkeypatch.setitem(cli.COMMANDS, "train", (TrainSettings, seen.append))
+        cli.main(["train", *map(str, argv)])
+        return seen[0]
+
+    return parse
+
+
+@pytest.fixture
+def service():
+    with Service() as running:
+        yield running
+        running.shutdown()
+
+
+@pytest.fixture
+def mt_bench_dir(tmp_path):
+    """Three made-up questions in FastChat's layout."""
+    folder = tmp_path / "fastchat"
+    (folder / "mt_bench/reference_answer").mkdir(parents=True)
+    questions = [
+        {"question_id": number, "category": category, "turns": [f"the cat {number}", "and then"]}
+        for number, category in enumerate(["writing", "math", "stem"])
+    ]
+    tiny.write_jsonl(folder / "mt_bench/question.jsonl", questions)
+    reference = {"question_id": 1, "choices": [{"turns": ["one", "two"]}]}
+    tiny.write_jsonl(folder / "mt_bench/reference_answer/gpt-4.jsonl", [reference])
+    templates = {"v1": "{question}|{answer}", "v1-multi-turn": "{question_2}|{answer_2}"}
+    templates |= {f"math-{name}": text + "|{ref_answer_1}" for name, text in templates.items()}
+    rows = [
+        {"name": f"single-{name}", "system_prompt": "Grade.", "prompt_template": text}
+        for name, text in templates.items()
+    ]
+    tiny.write_jsonl(folder / "judge_prompts.jsonl", rows)
+    return folder

@@ -13,7 +13,7 @@ import tests.tiny  # noqa: F401
 
 with contextlib.suppress(ImportError):
     import fdpo_ds.evaluation.server
-    import fdpo_ds.tracking.mlflow_run
+    import fdpo_ds.tracking.mlflow_mirror
 
 # Fills SymPy's caches.
 fdpo_ds.analyze_generator("squaredpo")

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from fdpo_ds import cli
-from fdpo_ds.engine.settings import TrainSettings
 from tests import tiny
 from tests.ranks import flags, free_port
 
@@ -26,17 +25,6 @@ def shell(*command):
     done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
-
-
-@pytest.fixture
-def parsed(monkeypatch):
-    def parse(*argv):
-        seen = []
-        monkeypatch.setitem(cli.COMMANDS, "train", (TrainSettings, seen.append))
-        cli.main(["train", *map(str, argv)])
-        return seen[0]
-
-    return parse
 
 
 def test_defaults(parsed):
@@ -63,9 +51,12 @@ def test_flags_win_over_the_recipe(parsed):
     assert settings.output_dir == Path.home() / "x"
 
 
-@pytest.mark.parametrize("recipe", sorted(tiny.ROOT.glob("recipes/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("recipe", sorted(tiny.ROOT.glob("recipes/[!s]*.yaml")), ids=lambda path: path.name)
 def test_shipped_recipes_load(recipe, parsed):
     assert parsed("--config", recipe).num_train_epochs == 4
+    assert parsed("--config", recipe.stem) == parsed("--config", f"recipes/{recipe.name}") == parsed("--config", recipe)
+    Path(recipe.name).write_text("beta: 3")
+    assert parsed("--config", recipe.name).beta == 3
 
 
 @pytest.mark.parametrize(
@@ -80,6 +71,8 @@ def test_shipped_recipes_load(recipe, parsed):
         ("--deepspeed missing.json", None, "Cannot read the DeepSpeed file missing.json"),
         ("--config r.yaml", "betta: 1", "r.yaml: There is no setting betta. Did you mean beta?"),
         ("--config r.yaml", "beta: 1\nbeta: 2", "r.yaml sets beta twice"),
+        ("--config tldr", None, "no recipe tldr. The shipped ones are study_"),
+        ("--config study_smollm2_cpu", None, "Run it with `fdpo study"),
         ("--config r.yaml", "beta: [1", "Cannot read the recipe r.yaml"),
     ],
 )

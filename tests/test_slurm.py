@@ -145,3 +145,21 @@ def test_a_real_failure_is_not_requeued(slurm, model_dir):
     job.wait_until(lambda: job.field("JobState") == "FAILED")
     assert job.field("Restarts") == "0"
     assert "There is no file or folder missing.jsonl" in Path("log").read_text()
+
+
+def test_a_study_runs_as_an_array(slurm, model_dir, data_file):
+    train = {"model_name_or_path": str(model_dir), "dataset_name": str(data_file), "report_to": "none"}
+    Path("s.yaml").write_text(json.dumps({"train": train, "grid": {"seed": [1, 2]}}))
+    submitted = slurm("fdpo", "study", "s.yaml", "--slurm", "--sbatch_options=--time=30")
+    assert submitted.count("Submitted") == 3
+
+    def logs():
+        return "".join(file.read_text() for file in Path("runs/s/logs").iterdir())
+
+    wait_until(lambda: not slurm("squeue", "-h"), logs)
+    assert "2 runs" in Path("runs/s/report/report.html").read_text(), logs()
+    assert logs().count("Reference: scored") == 1
+    assert [json.loads(Path(f"runs/s/seed-{seed}/run.json").read_text())["settings"]["seed"] for seed in (1, 2)] == [
+        1,
+        2,
+    ]

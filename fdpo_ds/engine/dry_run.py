@@ -94,7 +94,7 @@ def dry_run(settings: TrainSettings) -> None:
         # What auto means is only known on the job's own device.
         check_same_run(folder, {name: value for name, value in identity.items() if (name, value) != ("dtype", "auto")})
     # Which pairs the CHES filter drops is not known yet, but how many is.
-    job = job.keeping(np.arange(max(1, round((1 - settings.drop_highest_ches) * len(job.splits["train"])))), "")
+    job = job.keeping(np.arange(job.pairs_after_ches_filter), "")
     settings, pairs = job.settings, job.splits["train"]
     for files in (job.policy, job.reference):
         files.check_weights()

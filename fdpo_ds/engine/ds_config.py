@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import hjson
 
+from fdpo_ds import shipped
 from fdpo_ds.engine.settings import OptimizerSettings
 from fdpo_ds.errors import UserError
 from fdpo_ds.schema import Settings
@@ -59,9 +60,11 @@ class DeepSpeedFile:
             name, values = "the DeepSpeed config", {"zero_optimization": {"stage": 3}} if source is None else source
         else:
             try:
-                name, values = str(source), hjson.loads(Path(source).read_text(encoding="utf-8-sig"))
+                text = shipped.find(Path(source), "ds_configs").read_text(encoding="utf-8-sig")
+                name, values = str(source), hjson.loads(text)
             except (OSError, ValueError) as error:
-                raise UserError(f"Cannot read the DeepSpeed file {source}: {error}") from None
+                known = shipped.listing("ds_configs")
+                raise UserError(f"Cannot read the DeepSpeed file {source}: {error}. {known}") from None
         if (
             not isinstance(values, Mapping)
             or "distributed_type" in values

@@ -5,9 +5,11 @@ import torch
 
 from fdpo_ds.data.pack import Pack, build_pack
 from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.engine import zero
 from fdpo_ds.engine.memory import MemoryPlan, made_up_pairs, saved_bytes
 from fdpo_ds.engine.placement import Placement
 from fdpo_ds.errors import MEMORY_ADVICE, UserError
+from fdpo_ds.model.footprint import whole_ndim
 
 _PROBE_LENGTHS = [96, 16, 16]
 _TRIES = 8
@@ -31,8 +33,8 @@ def fit_memory(placement: Placement, pairs: Pairs) -> MemoryPlan:
         free = world.least(free - passing)
 
     settings = placement.setup.settings
-    has_experts = any(len(getattr(weight, "ds_shape", ())) == 3 for weight in placement.scorer.parameters())
-    if has_experts and settings.gradient_checkpointing is None:
+    has_experts = any(whole_ndim(weight) == 3 for weight in placement.scorer.parameters())
+    if has_experts and zero.is_sharded(placement.scorer) and settings.gradient_checkpointing is None:
         # Fused experts save views of their weights, which would keep every layer gathered until the backward pass.
         settings = settings.model_copy(update={"gradient_checkpointing": True})
     all_kept = one_kept + (size.layers - 1) * (two_kept - one_kept)

@@ -13,6 +13,7 @@ from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.prepare import Prepared
 from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths, check_quantization
 from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.reference import ScoredPairs, reference_pass
 from fdpo_ds.engine.settings import EngineSettings, TrainSettings
 from fdpo_ds.errors import UserError
 from fdpo_ds.model.families import obstacle_to_packing
@@ -23,14 +24,8 @@ from fdpo_ds.tracking.folder import default_output_dir
 
 log = logging.getLogger(__name__)
 
-_NAMES_OF_CONTENT = {
-    "dataset_name",
-    "dataset_config",
-    "dataset_train_split",
-    "dataset_test_split",
-    "chat_template_path",
-}
-_NAMES_OF_CONTENT |= {"model_name_or_path", "ref_model_name_or_path"}
+_NAMES_OF_CONTENT = {"dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split"}
+_NAMES_OF_CONTENT |= {"chat_template_path", "model_name_or_path", "ref_model_name_or_path"}
 
 
 @dataclass(frozen=True)
@@ -49,10 +44,6 @@ class Job:
         return {role: data.pairs for role, data in self.data.items()}
 
     @property
-    def reference_file(self) -> DeepSpeedFile:
-        return self.file.for_scoring(offload=self.reference != self.policy and not self.reference.load_in_4bit)
-
-    @property
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.splits["train"]) / self.settings.global_batch_size)
 
@@ -64,6 +55,14 @@ class Job:
             if settings.max_steps > 0
             else math.ceil(settings.num_train_epochs * self.steps_per_epoch)
         )
+
+    @property
+    def pairs_after_ches_filter(self) -> int:
+        return max(1, round((1 - self.settings.drop_highest_ches) * len(self.splits["train"])))
+
+    def score_reference(self) -> dict[str, ScoredPairs]:
+        file = self.file.for_scoring(offload=self.reference != self.policy and not self.reference.load_in_4bit)
+        return reference_pass(self.reference, self.splits, file, self.reference_settings, self.settings.cache_dir)
 
     def identity(self, dtype: str) -> dict[str, Any]:
         """All that decides the result. Data and models count by their content, so they can be moved."""

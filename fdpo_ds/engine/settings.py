@@ -50,7 +50,7 @@ class LaunchSettings(Settings):
     """DeepSpeed"""
 
     deepspeed: Path | None = None
-    """A DeepSpeed JSON file. Default: ZeRO-3 without offload."""
+    """A DeepSpeed JSON file, or zero3, zero3_offload or zero2 for a shipped one. Default: ZeRO-3 without offload."""
 
 
 class RunSettings(HoldoutSettings):
@@ -90,7 +90,7 @@ class CheckpointSettings(Settings):
 
 
 class DryRunSettings(Settings):
-    """Dry run"""
+    """Before a run"""
 
     dry_run: bool = False
     """Check settings, data and models, print steps, tokens and memory, and stop. Needs no GPU."""
@@ -98,6 +98,8 @@ class DryRunSettings(Settings):
     """The number of GPUs that the dry run plans for."""
     gpu_memory_gb: float = Field(80, gt=0)
     """Each one's memory, in GiB."""
+    reference_only: bool = False
+    """Fill the reference cache for this run and stop, so that several runs can then start at once."""
 
 
 class TrainSettings(

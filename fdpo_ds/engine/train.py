@@ -10,7 +10,7 @@ from fdpo_ds.engine.checkpoints import Checkpoint, Checkpoints, Progress
 from fdpo_ds.engine.engine import PreferenceEngine
 from fdpo_ds.engine.job import Job, output_dir, prepare_job
 from fdpo_ds.engine.loop import Loop
-from fdpo_ds.engine.reference import ScoredPairs, reference_pass
+from fdpo_ds.engine.reference import ScoredPairs
 from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.engine.startup import start_engine
 from fdpo_ds.engine.tracker import Tracker
@@ -30,6 +30,9 @@ _HIGH_CHES = "high CHES"
 
 def train(settings: TrainSettings) -> None:
     world = World.join()
+    if settings.reference_only:
+        prepare_job(settings, world.size).score_reference()
+        return
     if settings.full_determinism:
         torch.use_deterministic_algorithms(True)
     folder = world.on_first_rank(lambda: output_dir(settings))
@@ -47,13 +50,11 @@ def train(settings: TrainSettings) -> None:
         progress = checkpoint.progress if checkpoint else Progress()
         world.on_first_rank(lambda: records.start(settings, identity))
 
-        splits = reference_pass(
-            job.reference, job.splits, job.reference_file, job.reference_settings, settings.cache_dir
-        )
+        splits = job.score_reference()
         if settings.drop_highest_ches:
             # Rounding on other hardware could rank two pairs the other way, so a resumed run keeps its first choice.
             dropped = world.on_first_rank(lambda: records.skipped_rows(_HIGH_CHES))
-            kept = _without_high_ches(splits["train"], settings.drop_highest_ches, dropped)
+            kept = _without_high_ches(splits["train"], job.pairs_after_ches_filter, dropped)
             job, splits["train"] = job.keeping(kept, _HIGH_CHES), splits["train"][kept]
             log.info("Train data after the CHES filter: %s.", job.data["train"].account.describe())
 
@@ -84,11 +85,11 @@ def _start_policy(job: Job, checkpoint: Checkpoint | None) -> PreferenceEngine:
     return engine
 
 
-def _without_high_ches(split: ScoredPairs, share: float, dropped_before: list[int]) -> np.ndarray:
+def _without_high_ches(split: ScoredPairs, count: int, dropped_before: list[int]) -> np.ndarray:
     if dropped_before:
         return np.flatnonzero(~np.isin(split.pairs.rows, dropped_before))
     order = np.argsort(split.ches[:, 1].numpy(), kind="stable")
-    return np.sort(order[: max(1, round((1 - share) * len(order)))])
+    return np.sort(order[:count])
 
 
 def _start_records(records: RunRecords, job: Job, facts: dict[str, Any], step: int) -> None:

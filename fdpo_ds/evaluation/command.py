@@ -1,18 +1,18 @@
 """`fdpo eval`: find the models, show the cost, evaluate each, and file the results."""
 
 import logging
+import math
 import os
-import re
 from importlib import import_module
 from pathlib import Path
 
 from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.answers import Answerer
-from fdpo_ds.evaluation.benchmark import Outcome
+from fdpo_ds.evaluation.benchmark import Benchmark, Outcome
 from fdpo_ds.evaluation.judge import Judge, tally
 from fdpo_ds.evaluation.settings import EvalSettings
 from fdpo_ds.evaluation.subjects import Subject, find_subjects
-from fdpo_ds.storage import atomically, hash_values, unused_path
+from fdpo_ds.storage import atomically, file_name, hash_values, unused_path
 from fdpo_ds.tracking import result_tables
 from fdpo_ds.tracking.comparison import group_runs
 from fdpo_ds.tracking.results import RESULT_VERSION, Result, as_text
@@ -28,17 +28,14 @@ _OUTPUTS += ["model_answer.jsonl", "model_judgment.jsonl"]
 def evaluate(settings: EvalSettings) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError("Start this without a launcher. One process spreads generation over the GPUs that it sees.")
-    name = settings.benchmark
-    epochs = settings.epochs or ["all" if name == "validation" else "final"]
+    name, epochs = settings.benchmark, settings.chosen_epochs
     subjects = find_subjects(settings.models, epochs, settings.trust_remote_code) if settings.models else []
     folder = settings.output_dir or _default_folder(settings)
     answerer, judge = Answerer(settings, subjects, folder), Judge(settings) if settings.judge else None
     for subject in subjects:
         if not answerer.served_name(subject):
             subject.files.check_weights()
-    # Only the benchmark in use is imported: validation needs torch, and recorded judgments do not.
-    kind = getattr(import_module(f"fdpo_ds.evaluation.{name}"), name.title().replace("_", ""))
-    benchmark = kind(settings, subjects, answerer, judge)
+    benchmark = _benchmark(settings, subjects, answerer, judge)
     if judge:
         log.info("Judge: %s on %s, at most %s calls.", judge.name, judge.place, f"{benchmark.most_calls:,}")
     elif subjects:
@@ -69,19 +66,33 @@ def evaluate(settings: EvalSettings) -> None:
     log.info("Wrote %s.", folder / _RESULTS)
 
 
-def _safe(name: str) -> str:
-    return re.sub(r"[^\w.=+-]+", "_", name).strip("._")[-100:] or "model"
+def check_ahead(settings: EvalSettings, run_epochs: float) -> None:
+    """Before the runs exist: tests the judge, fetches the benchmark's files, and shows the most calls."""
+    judge = Judge(settings) if settings.judge else None
+    if settings.recorded:
+        _benchmark(settings, [], Answerer(settings, [], Path()), judge)
+    epochs = math.ceil(run_epochs) if "all" in settings.chosen_epochs else len(settings.chosen_epochs)
+    models = epochs * len(settings.models)
+    calls = models * settings.calls_a_prompt * (settings.max_prompts or settings.prompts)
+    cost = f"at most {calls:,} calls to {judge.name} on {judge.place}" if judge else "no judge"
+    log.info("Then %s, with %s.", settings.benchmark, cost)
+
+
+def _benchmark(settings: EvalSettings, subjects: list[Subject], answerer: Answerer, judge: Judge | None) -> Benchmark:
+    # Only the one in use is imported: validation needs torch, and recorded judgments do not.
+    module = import_module(f"fdpo_ds.evaluation.{settings.benchmark}")
+    return getattr(module, settings.benchmark.title().replace("_", ""))(settings, subjects, answerer, judge)
 
 
 def _default_folder(settings: EvalSettings) -> Path:
     """The same for the same command, so that it can continue."""
     given = settings.given()
     source = next(str(value) for name in ("models", *settings.recorded) if (value := given.get(name)))
-    return Path("eval_results", f"{settings.benchmark}-{_safe(source)[-40:]}-{hash_values(given)[:6]}")
+    return Path("eval_results", f"{settings.benchmark}-{file_name(source)}-{hash_values(given)[:6]}")
 
 
 def _subfolder(folder: Path, name: str, taken: set[Path]) -> Path:
-    place = folder / _safe(name)
+    place = folder / file_name(name)
     place = place.with_name(f"{place.name}-{len(taken)}") if place in taken else place
     taken.add(place)
     return place
@@ -118,7 +129,7 @@ def _file_under_run(subject: Subject, result: Result, settings: EvalSettings) ->
         log.warning("Cannot write to %s (%s), so its reports will lack this result.", subject.run, error.strerror)
         return
     if settings.report_to == "mlflow" and subject.record["mlflow_run_id"]:
-        from fdpo_ds.tracking.mlflow_run import send_results
+        from fdpo_ds.tracking.mlflow_mirror import send_results
 
         send_results(subject.run, subject.step)
 

@@ -28,7 +28,6 @@ from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.settings import ObjectiveSettings
 
-_PROMPTS = 512
 _METRICS = {
     "loss": "loss",
     "rewards/accuracies": "accuracy",
@@ -75,7 +74,7 @@ class HeldOut:
         else:
             pairs = load_usable_pairs(settings, split, subject.tokenizer).pairs
         prompts, firsts = np.unique(pairs.prompts, return_index=True)
-        chosen = sample(len(prompts), settings.max_prompts or _PROMPTS, settings.seed)
+        chosen = sample(len(prompts), settings.max_prompts or settings.prompts, settings.seed)
         wanted = set(pairs.rows[firsts[chosen]].tolist())
         rows = find_source(settings.dataset_name, split, settings.dataset_config).rows(known_columns(settings))
         records = {row: record for row, _, record in rows if row in wanted}

@@ -92,8 +92,14 @@ class JudgeSettings(Settings):
 
 class EvalSettings(JudgeSettings, GenerationSettings, SubjectSettings, CacheSettings):
     benchmark: ClassVar[str]
+    prompts: ClassVar[int]
+    calls_a_prompt: ClassVar[int]
     recorded: ClassVar[tuple[str, ...]] = ()
     """The settings that name files to use in place of models: of answers, then of judgments."""
+
+    @property
+    def chosen_epochs(self) -> list[str]:
+        return self.epochs or ["all" if self.benchmark == "validation" else "final"]
 
     @model_validator(mode="after")
     def _one_thing_to_evaluate(self) -> Self:
@@ -116,6 +122,8 @@ class ValidationSettings(EvalSettings, ObjectiveSettings, HoldoutSettings, DataS
     """Win rate, loss and displacement on held-out prompts. A run's own data and objective are the defaults."""
 
     benchmark = "validation"
+    prompts = 512
+    calls_a_prompt = 2
 
     against: Words = Field(["reference"], min_length=1)
     """reference, chosen (the data's answers), a model, or runs, which are matched by seed and epoch."""
@@ -136,6 +144,8 @@ class AlpacaEvalSettings(BenchmarkFileSettings, EvalSettings):
     """AlpacaEval 2: the win rate against GPT-4 Turbo's answers, raw and length-controlled."""
 
     benchmark = "alpaca_eval"
+    prompts = 805
+    calls_a_prompt = 1
     recorded = ("model_outputs", "annotations")
 
     model_outputs: Path | None = None
@@ -150,6 +160,8 @@ class MtBenchSettings(BenchmarkFileSettings, EvalSettings):
     """MT-Bench: a judge's marks from 1 to 10 for both turns of 80 conversations."""
 
     benchmark = "mt_bench"
+    prompts = 80
+    calls_a_prompt = 2
     recorded = ("answers", "judgments")
 
     answers: Path | None = None

@@ -13,7 +13,7 @@ from fdpo_ds.errors import UserError, first_line, suggestion
 from fdpo_ds.model.families import decoder_layers
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.footprint import whole_ndim
-from fdpo_ds.model.settings import LoraSettings
+from fdpo_ds.model.settings import PEFT_DEFAULT_TARGETS, LoraSettings
 
 _ALL_LINEAR = "all-linear"
 
@@ -62,7 +62,7 @@ def outline_model(files: ModelFiles, lora: LoraSettings | None = None) -> Any:
 
 def _four_bit(dtype: torch.dtype) -> Any:
     if find_spec("bitsandbytes") is None:
-        raise UserError("--load_in_4bit needs bitsandbytes: pip install '.[qlora]'.")
+        raise UserError("--load_in_4bit needs bitsandbytes: pip install bitsandbytes.")
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
@@ -83,7 +83,7 @@ def _with_new_adapter(model: Any, lora: LoraSettings | None) -> Any:
     names = [name for name, _ in model.named_modules()]
     for setting in ("lora_target_modules", "lora_modules_to_save"):
         # PEFT is content if any one of them matches.
-        for target in set(getattr(lora, setting)) - {_ALL_LINEAR}:
+        for target in set(getattr(lora, setting)) - {_ALL_LINEAR, PEFT_DEFAULT_TARGETS}:
             if not any(f".{name}".endswith(f".{target}") for name in names):
                 endings = {name.rpartition(".")[2] for name in names}
                 raise UserError(f"--{setting}: the model has no layer {target}.{suggestion(target, endings)}")
@@ -101,11 +101,13 @@ def _with_new_adapter(model: Any, lora: LoraSettings | None) -> Any:
         raise UserError(f"--lora_target_modules {' '.join(lora.lora_target_modules)}: {first_line(error)}") from None
 
 
-def _targets(model: Any, targets: list[str]) -> list[str] | str:
+def _targets(model: Any, targets: list[str]) -> list[str] | str | None:
     """PEFT's all-linear cannot be combined with other layers, and would adapt a vision tower too.
 
     It would also merge an adapter into fused experts at every call: a second copy, in which bf16 loses the update.
     """
+    if targets == [PEFT_DEFAULT_TARGETS]:
+        return None
     if _ALL_LINEAR not in targets:
         return targets
     is_dense_text = model.config.get_text_config() is model.config and all(
@@ -152,7 +154,7 @@ def _saved_adapter(files: ModelFiles, lora: LoraSettings | None) -> Any:
                 )
         for name in lora.model_fields_set & {"lora_target_modules", "lora_modules_to_save"}:
             own = set(getattr(config, name.removeprefix("lora_")) or [])
-            if set(getattr(lora, name)) not in (own, {_ALL_LINEAR}, set()):
+            if set(getattr(lora, name)) not in (own, {_ALL_LINEAR}, {PEFT_DEFAULT_TARGETS}, set()):
                 raise UserError(
                     f"--{name} cannot change the layers of the adapter {files.adapter}. "
                     "Drop the flag, or `fdpo merge` it first."

@@ -13,6 +13,7 @@ def _names(value: Any) -> Any:
 
 
 Names = Annotated[list[str], BeforeValidator(_names)]
+PEFT_DEFAULT_TARGETS = "peft-default"
 Dtype = Literal["auto", "bfloat16", "float32"]
 
 
@@ -48,7 +49,7 @@ class LoraSettings(Settings):
     lora_dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout on the adapter's input during training. All other dropout is always off."""
     lora_target_modules: Names = Field(["all-linear"], min_length=1)
-    """The layers to adapt, such as q_proj v_proj. all-linear is every linear layer of the decoder."""
+    """Layers to adapt, such as q_proj v_proj. all-linear is all of the decoder's; peft-default is PEFT's choice."""
     lora_modules_to_save: Names = Field([])
     """Layers to train in full beside the adapter, such as lm_head."""
 

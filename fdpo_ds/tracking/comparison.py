@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 from fdpo_ds.tracking.displacement import Snapshot, monotone_counts, summary
 from fdpo_ds.tracking.runs import Run
 
-_BOOKKEEPING = {"output_dir", "run_name", "cache_dir", "report_to"}
+_BOOKKEEPING = {"output_dir", "run_name", "cache_dir", "report_to", "mlflow_parent_run", "reference_only"}
 _SOURCES = {"model_name_or_path", "ref_model_name_or_path", "dataset_name", "dataset_train_split"}
 _MUST_MATCH = {"train_fingerprint": "training data", "reference_fingerprint": "reference models"}
 

@@ -1,4 +1,4 @@
-"""The paper's Figures 1 and 4, with one generator set among the built-in ones."""
+"""The paper's Figures 1 and 4, in which one generator, `own`, can stand out."""
 
 import math
 from itertools import product
@@ -40,7 +40,7 @@ def _properties(generators: dict[str, Generator], own: str) -> Figure:
 def _curves(generators: dict[str, Generator], own: str) -> Figure:
     figure = Figure((8, 4.2), layout="constrained")
     axes = figure.subplots()
-    reach = generators[own].argmin or 0
+    reach = (own in generators and generators[own].argmin) or 0
     ratios = np.linspace(0.005, 1.5 * reach if 2 < reach < math.inf else 3, 500)
     lowest, lines = -0.6, []
     for index, (name, generator) in enumerate(generators.items()):

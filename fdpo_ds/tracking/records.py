@@ -79,7 +79,8 @@ class RunRecords:
         self._record = earlier | {"settings": settings.model_dump(mode="json"), "versions": versions}
         self._record["working_dir"] = str(Path.cwd())
         if settings.report_to == "mlflow":
-            from fdpo_ds.tracking.mlflow_run import Mirror, ensure_run
+            from fdpo_ds.tracking.mlflow_mirror import Mirror
+            from fdpo_ds.tracking.mlflow_store import ensure_run
 
             self._record["mlflow_run_id"] = ensure_run(self._record, self.folder)
         write_record(self.folder, self._record)

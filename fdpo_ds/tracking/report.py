@@ -8,9 +8,10 @@ from pathlib import Path
 import jinja2
 
 from fdpo_ds.errors import UserError
+from fdpo_ds.objective.divergences import generator_formula
 from fdpo_ds.storage import atomically
 from fdpo_ds.tracking import comparison, figures, plotting, result_figures, result_tables
-from fdpo_ds.tracking.runs import Run, find_runs
+from fdpo_ds.tracking.runs import Run, run_folders
 from fdpo_ds.tracking.settings import ReportSettings
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ def write_report(runs: list[Run], folder: Path) -> Path:
         for name, draw_results in _OF_RESULTS.items():
             if figure := draw_results(series, labels):
                 pictures[name] = plotting.save(figure, folder / name)
+    if len({group.runs[0].settings["divergence"] for group in groups}) > 1:
+        pictures |= {file.stem: file for file in _draw_generators([group.runs[0] for group in groups], folder)}
     templates = jinja2.Environment(loader=jinja2.PackageLoader("fdpo_ds.tracking", "."), autoescape=True)
     page = templates.get_template("report.html.jinja").render(
         runs=runs,
@@ -58,6 +61,36 @@ def write_report(runs: list[Run], folder: Path) -> Path:
     with atomically(folder / "report.html") as draft:
         draft.write_text(page, encoding="utf-8")
     return folder / "report.html"
+
+
+def _draw_generators(runs: list[Run], folder: Path) -> list[Path]:
+    from fdpo_ds.objective.theory import Generator
+    from fdpo_ds.tracking.generator_figures import draw_generators
+
+    used = dict.fromkeys((run.settings["divergence"], run.settings["f_alpha_divergence_coef"]) for run in runs)
+    formulas = {name + f" {alpha:g}" * (name == "alpha"): generator_formula(name, alpha) for name, alpha in used}
+    return draw_generators({name: Generator(formula) for name, formula in formulas.items()}, "", folder)
+
+
+def find_runs(names: list[str], downloads: Path) -> list[Run]:
+    """Each name is a run's folder, a folder of runs, an MLflow run id or an MLflow experiment."""
+    folders: dict[Path, str | None] = {}
+    for name in names:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            found = run_folders(path)
+            # A pattern such as runs/* also matches an earlier report.
+            if not found and not (path / "report.html").exists():
+                raise UserError(f"{name} holds no run.json. Give a run's --output_dir, or a folder of those.")
+            folders |= dict.fromkeys(found)
+        else:
+            from fdpo_ds.tracking.mlflow_store import download_runs
+
+            folders |= download_runs(name, downloads)
+    runs = [run for folder, name in folders.items() if (run := Run.read(folder, name)).steps]
+    if not runs:
+        raise UserError(f"No run in {', '.join(names)} has recorded a step yet.")
+    return runs
 
 
 def report(settings: ReportSettings) -> None:

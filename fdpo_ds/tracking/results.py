@@ -1,13 +1,12 @@
 """One model's result on one benchmark, as results.json and a run's evaluations/ hold it."""
 
 import json
-import re
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from fdpo_ds.errors import UserError
-from fdpo_ds.storage import atomically, hash_values
+from fdpo_ds.storage import atomically, file_name, hash_values
 
 RESULT_VERSION = 1
 FOLDER = "evaluations"
@@ -51,10 +50,7 @@ class Result:
     def named_metrics(self) -> dict[str, float]:
         """For MLflow, where another judge or opponent must not continue the same curve."""
         against = f"vs {self.protocol['against']}" if "against" in self.protocol else None
-        parts = [
-            re.sub(r"[^\w.-]+", "_", part).strip("._")[-60:] for part in (against, self.protocol.get("judge")) if part
-        ]
-        prefix = "/".join([self.benchmark, *parts])
+        prefix = "/".join([self.benchmark, *map(file_name, filter(None, [against, self.protocol.get("judge")]))])
         return {f"{prefix}/{name}": value for name, value in self.metrics.items() if value is not None}
 
 

@@ -1,4 +1,4 @@
-"""Reading runs back, from their folders or from MLflow."""
+"""A run's records, and reading them back."""
 
 import json
 from dataclasses import dataclass
@@ -75,24 +75,3 @@ def run_folders(path: Path) -> list[Path]:
     """The folder itself if it is a run's, else the runs in it."""
     records = [path / "run.json"] if (path / "run.json").exists() else sorted(path.glob("*/run.json"))
     return [record.parent.resolve() for record in records]
-
-
-def find_runs(names: list[str], downloads: Path) -> list[Run]:
-    """Each name is a run's folder, a folder of runs, an MLflow run id or an MLflow experiment."""
-    folders: dict[Path, str | None] = {}
-    for name in names:
-        path = Path(name).expanduser()
-        if path.is_dir():
-            found = run_folders(path)
-            # A pattern such as runs/* also matches an earlier report.
-            if not found and not (path / "report.html").exists():
-                raise UserError(f"{name} holds no run.json. Give a run's --output_dir, or a folder of those.")
-            folders |= dict.fromkeys(found)
-        else:
-            from fdpo_ds.tracking.mlflow_run import download_runs
-
-            folders |= download_runs(name, downloads)
-    runs = [run for folder, name in folders.items() if (run := Run.read(folder, name)).steps]
-    if not runs:
-        raise UserError(f"No run in {', '.join(names)} has recorded a step yet.")
-    return runs

@@ -15,6 +15,8 @@ class TrackingSettings(Settings):
     """The run's name in MLflow. Default: the divergence, β, learning rate, seed and model."""
     report_to: Literal["mlflow", "none"] = "mlflow"
     """MLflow logs to $MLFLOW_TRACKING_URI, else to ./mlflow.db. metrics.jsonl is always written."""
+    mlflow_parent_run: str | None = None
+    """The id of an MLflow run to nest this one under, as a study does."""
 
 
 class DisplacementSettings(Settings):

@@ -79,9 +79,9 @@ def assert_mlflow_has_each_step_once(folder="out", uri=None):
 
 
 def _slow_with_outage(settings, steps_without_server):
-    from fdpo_ds.tracking import mlflow_run
+    from fdpo_ds.tracking import mlflow_mirror
 
-    mlflow_run._PUSH_SECONDS = 0.05
+    mlflow_mirror._PUSH_SECONDS = 0.05
     original, calls = PreferenceEngine.train_step, []
 
     def step(*args):

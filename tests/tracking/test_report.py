@@ -11,7 +11,8 @@ from scipy import stats
 
 from fdpo_ds import UserError, cli
 from fdpo_ds.tracking import comparison
-from fdpo_ds.tracking.runs import Run, find_runs
+from fdpo_ds.tracking.report import find_runs
+from fdpo_ds.tracking.runs import Run
 from tests import tiny
 from tests.ranks import fdpo
 

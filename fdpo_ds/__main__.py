@@ -1,0 +1,4 @@
+from fdpo_ds.cli import main
+
+if __name__ == "__main__":
+    main()

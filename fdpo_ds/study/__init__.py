@@ -1,0 +1,1 @@
+"""A grid of training runs, their evaluations and one report."""

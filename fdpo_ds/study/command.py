@@ -1,0 +1,101 @@
+"""`fdpo study`: the reference pass, the runs, the evaluations, the report. What is done is not done again."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fdpo_ds.errors import UserError
+from fdpo_ds.evaluation.command import check_ahead, evaluate
+from fdpo_ds.storage import atomically, hash_values
+from fdpo_ds.study import slurm
+from fdpo_ds.study.plan import Plan, make_plan
+from fdpo_ds.study.settings import StudySettings
+from fdpo_ds.tracking import comparison
+from fdpo_ds.tracking.report import write_report
+from fdpo_ds.tracking.runs import Run
+
+log = logging.getLogger(__name__)
+
+STUDY_VERSION = 1
+
+
+def study(settings: StudySettings) -> None:
+    plan = make_plan(settings)
+    if (plan.folder / "run.json").exists():
+        raise UserError(f"{plan.folder} is a single run's folder. Choose another --output_dir.")
+    for task in plan.tasks:
+        task.check_unchanged()
+    tasks = plan.unfinished
+    log.info("%d runs in %s, of which %d are still to train.", len(plan.tasks), plan.folder, len(tasks))
+    for evaluation in plan.evaluations:
+        check_ahead(evaluation, max(task.settings.num_train_epochs for task in plan.tasks))
+    if settings.dry_run:
+        print("\n".join(f"{task.folder.name}{' (finished)' * task.is_finished}" for task in plan.tasks))
+        return
+
+    parent = _mlflow_parent(plan)
+    own = [task.settings.model_dump(mode="json", exclude_unset=True) | {"mlflow_parent_run": parent} for task in tasks]
+    closing = settings.model_dump(mode="json", exclude_unset=True, exclude={"study", "slurm", "sbatch_options"})
+    # By content, so that jobs in the queue keep their settings if the study is changed and submitted again.
+    folder = plan.folder / "configs" / hash_values(own, closing)[:8]
+    configs = [_write_config(folder / f"{number}.yaml", values) for number, values in enumerate(own)]
+    by_reference = {task.reference_key: config for task, config in zip(tasks, configs, strict=True)}
+    scored = {task.reference_key for task in plan.tasks if task.has_begun}
+    references = [config for key, config in by_reference.items() if key not in scored]
+    if settings.slurm:
+        closing_config = _write_config(folder / "study.yaml", closing)
+        slurm.submit(references, configs, closing_config, settings.study, settings.sbatch_options)
+        return
+
+    if tasks:
+        _train(plan, references, configs, settings.parallel)
+    for evaluation in plan.evaluations:
+        evaluate(evaluation)
+    _report(plan, parent)
+
+
+def _train(plan: Plan, references: list[Path], configs: list[Path], parallel: int) -> None:
+    from fdpo_ds.study import local
+
+    for config in references:
+        local.score_reference(config)
+    if failures := local.train_all(plan.unfinished, configs, parallel):
+        name, reason = next(iter(failures.items()))
+        raise UserError(
+            f"{len(failures)} of {len(plan.tasks)} runs failed, such as {name}: {reason} The same command tries them "
+            f"again. `fdpo report {plan.folder}` shows what there is."
+        )
+
+
+def _write_config(file: Path, values: dict[str, Any]) -> Path:
+    with atomically(file) as draft:
+        draft.write_text(yaml.safe_dump(values))
+    return file
+
+
+def _mlflow_parent(plan: Plan) -> str | None:
+    if all(task.settings.report_to == "none" for task in plan.tasks):
+        return None
+    from fdpo_ds.tracking.mlflow_store import ensure_parent
+
+    file = plan.folder / "study.json"
+    parent = ensure_parent(json.loads(file.read_text())["mlflow_run_id"] if file.exists() else None, plan.folder)
+    with atomically(file) as draft:
+        draft.write_text(json.dumps({"format": STUDY_VERSION, "mlflow_run_id": parent}) + "\n")
+    return parent
+
+
+def _report(plan: Plan, parent: str | None) -> None:
+    runs = [Run.read(task.folder) for task in plan.tasks]
+    groups = comparison.group_runs(runs)
+    for table in (comparison.displacement_table(groups), comparison.monotone_table(groups)):
+        print(f"\n{table.as_text()}" * bool(table.rows))
+    page = write_report(runs, plan.folder / "report")
+    if parent:
+        from fdpo_ds.tracking.mlflow_store import finish_parent
+
+        finish_parent(parent, [task.folder for task in plan.tasks], page.parent)
+    log.info("\nReport: %s", page)

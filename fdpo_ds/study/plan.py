@@ -1,0 +1,191 @@
+"""From a study's file to its runs and evaluations, all checked before anything starts."""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import Field
+
+from fdpo_ds import shipped
+from fdpo_ds.data.settings import DataSettings, HoldoutSettings
+from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.settings import TrainSettings
+from fdpo_ds.errors import UserError, suggestion
+from fdpo_ds.evaluation.settings import BENCHMARKS, EvalSettings, JudgeSettings
+from fdpo_ds.flags import read_recipe
+from fdpo_ds.model.settings import LoadingSettings, ScoringSettings
+from fdpo_ds.schema import Settings
+from fdpo_ds.storage import file_name, hash_values
+from fdpo_ds.study.settings import StudySettings
+from fdpo_ds.tracking.runs import read_record
+
+MOST_RUNS = 1000
+_OF_THE_STUDY = ("output_dir", "dry_run", "reference_only", "mlflow_parent_run")
+_SHARED_WITH_EVALUATIONS = ("cache_dir", "report_to", "trust_remote_code")
+_OF_THE_REFERENCE = {
+    name for group in (DataSettings, HoldoutSettings, LoadingSettings, ScoringSettings) for name in group.model_fields
+} | {"ref_model_name_or_path", "eval_steps"}
+
+
+class _File(Settings):
+    config: Path | None = None
+    train: dict[str, Any] = Field({})
+    grid: dict[str, Any]
+    evaluations: list[dict[str, Any]] = Field([])
+
+
+@dataclass(frozen=True)
+class Task:
+    """One training run."""
+
+    folder: Path
+    point: dict[str, Any]
+    """Its place in the grid."""
+    settings: TrainSettings
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / "final").exists()
+
+    @property
+    def has_begun(self) -> bool:
+        return self.is_finished or any(self.folder.glob("checkpoints/step-*"))
+
+    @property
+    def reference_key(self) -> str:
+        return hash_values(self.settings.model_dump(include=_OF_THE_REFERENCE))
+
+    def check_unchanged(self) -> None:
+        """A run that has begun would otherwise be reported under settings that it never had."""
+        if not self.has_begun:
+            return
+        record = read_record(self.folder)
+        stored = TrainSettings.parse(record["settings"]).recipe()
+        now = DeepSpeedFile.read(self.settings.deepspeed).reconcile(self.settings, record["facts"]["world_size"])
+        # A run that continues an adapter takes these from it.
+        inherited = {"lora_r", "lora_alpha"} - now.model_fields_set
+        for name, value in now.recipe().items():
+            if stored[name] != value and not (name in inherited and stored["lora_r"]):
+                raise UserError(
+                    f"{self.folder} was trained with {name} {stored[name]}, and the study now says {value}. "
+                    "Undo that, or choose another --output_dir."
+                )
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Path
+    tasks: list[Task]
+    evaluations: list[EvalSettings]
+
+    @property
+    def unfinished(self) -> list[Task]:
+        return [task for task in self.tasks if not task.is_finished]
+
+
+def make_plan(settings: StudySettings) -> Plan:
+    path = shipped.find(settings.study.expanduser(), "recipes")
+    values = read_recipe(path)
+    if "grid" not in values:
+        raise UserError(f"{path} has no grid, so it is not a study. A single run is `fdpo train --config {path}`.")
+    file = _File.parse(values, f"{path} has config, train, grid and evaluations. ")
+    base = {}
+    if file.config:
+        beside = path.parent / file.config
+        base = read_recipe(beside if beside.is_file() else shipped.find(file.config, "recipes"))
+    train, grid, changes = base | file.train, dict(file.grid), settings.given_for(JudgeSettings)
+    changes |= {"data_dir": settings.data_dir} if settings.data_dir else {}
+    of_evaluations = {name for kind in BENCHMARKS.values() for name in kind.model_fields}
+    for name, value in map(_assignment, settings.set):
+        is_of_evaluations = name in of_evaluations and name not in TrainSettings.model_fields
+        (grid if name in grid else changes if is_of_evaluations else train)[name] = value
+
+    folder = settings.output_dir or Path("runs", path.stem)
+    tasks = _tasks(train, grid, folder, f"{path}: ")
+    shared = {name: train[name] for name in _SHARED_WITH_EVALUATIONS if name in train}
+    evaluations = [
+        evaluation
+        for number, entry in enumerate(file.evaluations, 1)
+        for evaluation in _evaluations(shared | entry, changes, tasks, folder, f"{path}, evaluation {number}: ")
+    ]
+    return Plan(folder, tasks, evaluations)
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    try:
+        if equals:
+            return name.strip(), yaml.safe_load(value)
+    except yaml.YAMLError:
+        pass
+    raise UserError(f"--set {text}: write it like beta=0.1 or 'seed=[1, 2]'.")
+
+
+def _tasks(train: dict[str, Any], grid: dict[str, Any], folder: Path, origin: str) -> list[Task]:
+    if taken := [name for name in _OF_THE_STUDY if name in train or name in grid]:
+        raise UserError(f"{origin}the study sets each run's {taken[0]}. Remove it.")
+    # The divergence leads a run's name. Seeds change slowest, so that an early report compares all settings.
+    names = sorted(grid, key=lambda name: (name != "divergence", name == "seed"))
+    axes = [grid[name] if isinstance(grid[name], list) else [grid[name]] for name in names]
+    if not 0 < (count := math.prod(map(len, axes))) <= MOST_RUNS:
+        raise UserError(f"{origin}the grid has {count:,} runs. It can have 1 to {MOST_RUNS:,}.")
+    tasks: dict[Path, Task] = {}
+    for values in (reversed(backwards) for backwards in product(*reversed(axes))):
+        settings = TrainSettings.parse(train | dict(zip(names, values, strict=True)), origin)
+        if not (settings.model_name_or_path and settings.dataset_name):
+            raise UserError(f"{origin}model_name_or_path and dataset_name are required, under train or config.")
+        DeepSpeedFile.read(settings.deepspeed)
+        point = {name: getattr(settings, name) for name in names}
+        own = folder / ("-".join(_words(name, value) for name, value in point.items()) or "run")
+        if own in tasks:
+            raise UserError(f"{origin}the grid has {own.name} twice. Keep one.")
+        tasks[own] = Task(own, point, settings.with_defaults(output_dir=own))
+    return list(tasks.values())
+
+
+def _words(name: str, value: Any) -> str:
+    text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
+    # Two formulas or paths can differ only in what a file's name cannot hold.
+    text = text if file_name(text) == text else f"{file_name(text)[-30:]}-{hash_values(text)[:4]}"
+    return text if name == "divergence" else f"{name}-{text}"
+
+
+def _evaluations(
+    entry: dict[str, Any], changes: dict[str, Any], tasks: list[Task], folder: Path, origin: str
+) -> list[EvalSettings]:
+    name, against = str(entry.pop("benchmark", None)), entry.get("against")
+    if name not in BENCHMARKS:
+        raise UserError(f"{origin}benchmark must be one of {', '.join(BENCHMARKS)}.{suggestion(name, BENCHMARKS)}")
+    kind = BENCHMARKS[name]
+    entry |= {key: value for key, value in changes.items() if key in kind.model_fields}
+    matches = [{"models": [task.folder for task in tasks]}]
+    if isinstance(against, dict):
+        # Without a judge, a match would only repeat the plain validation.
+        matches = _head_to_head(tasks, against, origin) * bool(entry.get("judge"))
+    evaluations: list[EvalSettings] = []
+    for match in matches:
+        settings = kind.parse(entry | match, origin)
+        shortest = min(
+            (task.settings.num_train_epochs for task in tasks if task.settings.max_steps < 1), default=math.inf
+        )
+        if late := [epoch for epoch in settings.epochs if epoch.isdecimal() and int(epoch) > shortest]:
+            raise UserError(f"{origin}there will be no epoch {late[0]}. Change epochs or num_train_epochs.")
+        place = folder / "evaluations" / f"{name}-{hash_values(settings.given())[:6]}"
+        evaluations.append(settings.with_defaults(output_dir=place))
+    return evaluations
+
+
+def _head_to_head(tasks: list[Task], against: dict[str, Any], origin: str) -> list[dict[str, Any]]:
+    """Each run meets the one that differs from it only as `against` says."""
+    wanted = {name: getattr(TrainSettings.parse(against, origin), name) for name in against}
+    matches: dict[str, dict[str, Any]] = {}
+    for task in tasks:
+        if not any(task.point | wanted == other.point for other in tasks):
+            raise UserError(f"{origin}against {against} is not in the grid.")
+        key = str({name: value for name, value in (task.point | wanted).items() if name != "seed"})
+        side = "against" if task.point | wanted == task.point else "models"
+        matches.setdefault(key, {"models": [], "against": []})[side].append(task.folder)
+    return [match for match in matches.values() if match["models"]]

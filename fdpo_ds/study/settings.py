@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from fdpo_ds.data.settings import Words
+from fdpo_ds.evaluation.settings import BenchmarkFileSettings, JudgeSettings
+from fdpo_ds.schema import POSITIONAL
+
+
+class StudySettings(BenchmarkFileSettings, JudgeSettings):
+    """Train a grid of runs, evaluate them and write one report. The same command continues where it stopped."""
+
+    study: Annotated[Path, POSITIONAL]
+    """A study's YAML file, or the name of a shipped one."""
+    output_dir: Path | None = None
+    """The study's folder. Default: runs/ and the file's name."""
+    set: Words = Field([])
+    """NAME=VALUE, to change the file: a line of its grid, else a training setting, else one of its evaluations'."""
+    parallel: int = Field(1, gt=0)
+    """Runs at a time on this machine. They divide its GPUs, or its cores, among them."""
+    slurm: bool = False
+    """Submit the reference pass, an array of the runs, and the evaluations as Slurm jobs."""
+    sbatch_options: str = ""
+    """For each of these jobs, such as --sbatch_options="--gpus-per-node=4 --time=24:00:00"."""
+    dry_run: bool = False
+    """Check the file, the judge and the benchmarks' files, list the runs and the most judge calls, and stop."""

@@ -1,0 +1,177 @@
+"""A YAML file for `trl dpo`, as our settings. Every key is honoured, known to change nothing, or refused by name."""
+
+import logging
+from typing import Any
+
+from pydantic import ConfigDict, PositiveInt
+
+from fdpo_ds.engine.settings import TrainSettings
+from fdpo_ds.errors import UserError
+from fdpo_ds.model.settings import PEFT_DEFAULT_TARGETS
+from fdpo_ds.schema import Settings
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS = {"beta": 0.1, "learning_rate": 1e-6, "num_train_epochs": 3, "max_length": 1024}
+_NO_LIMIT = 2**30
+_DIVERGENCES = {"reverse_kl": "dpo", "forward_kl": "forward_kl", "js_divergence": "js", "alpha_divergence": "alpha"}
+_OFF = (None, False)
+_ONLY: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        """auto_find_batch_size chat_template dataloader_drop_last datasets env fp16 fp16_full_eval
+        ignore_data_skip label_smoothing_factor load_best_model_at_end load_in_8bit lora_target_parameters
+        lr_scheduler_kwargs max_completion_length max_prompt_length model_init_kwargs neftune_noise_alpha optim_args
+        optim_target_modules parallelism_config reference_free router_aux_loss_coef rpo_alpha sync_ref_model
+        test_split_size use_dora use_rslora use_weighting""".split(),  # noqa: SIM905
+        (*_OFF, {}, []),
+    ),
+    "bnb_4bit_quant_type": ("nf4",),
+    "data_seed": (None,),
+    "disable_dropout": (True,),
+    "ld_alpha": (None, 1),
+    "lora_task_type": ("CAUSAL_LM",),
+    "loss_type": ("sigmoid", ["sigmoid"]),
+    "loss_weights": (None, [1]),
+    "model_revision": ("main", None),
+    "optim": ("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit"),
+    "resume_from_checkpoint": (*_OFF, True),
+    "train_sampling_strategy": ("random",),
+    "truncation_mode": ("keep_start",),
+}
+"""Any other value would change the result in a way that is not supported."""
+_INSTEAD = {
+    "chat_template": "use chat_template_path",
+    "data_seed": "seed decides the order",
+    "datasets": "list the data under dataset_name",
+    "disable_dropout": "only LoRA has dropout here, through the flag --lora_dropout",
+    "env": "export the variables",
+    "fp16": "use bf16",
+    "loss_type": "the loss is the sigmoid one, and --nll_weight adds a likelihood term",
+    "max_completion_length": "max_length alone cuts",
+    "max_prompt_length": "max_length alone cuts",
+    "resume_from_checkpoint": "the same command continues a run by itself",
+    "rpo_alpha": "--nll_weight is close",
+}
+_NO_EFFECT = frozenset(
+    """accelerator_config activation_checkpointing activation_checkpointing_kwargs activation_offloading
+    attn_implementation average_tokens_across_devices batch_eval_metrics bf16_full_eval bnb_4bit_quant_storage
+    dataset_num_proc dataset_streaming debug disable_tqdm discopop_tau do_eval do_predict do_train
+    enable_jit_checkpoint eval_accumulation_steps eval_delay eval_do_concat_batches eval_on_start
+    eval_use_gather_object fsdp fsdp_config gradient_checkpointing_kwargs greater_is_better ignore_bias_buffers
+    include_for_metrics include_num_input_tokens_seen label_names length_column_name liger_kernel_config local_rank
+    metric_for_best_model overwrite_output_dir pad_to_multiple_of pad_token padding_free per_device_eval_batch_size
+    prediction_loss_only project push_to_hub ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns
+    restore_callback_states_from_checkpoint save_on_each_node save_only_model save_safetensors skip_memory_metrics
+    streaming tf32 use_cache use_cpu use_liger_kernel use_liger_loss""".split()  # noqa: SIM905
+)
+_NO_EFFECT_PREFIXES = ("dataloader_", "ddp_", "hub_", "log_", "logging_", "precompute_ref_", "torch_", "trackio_")
+
+
+class _Translated(Settings):
+    """The keys that amount to other settings, with TRL's defaults."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    per_device_train_batch_size: PositiveInt = 8
+    gradient_accumulation_steps: PositiveInt = 1
+    f_divergence_type: str = "reverse_kl"
+    use_peft: bool | None = None
+    use_bnb_nested_quant: bool = True
+    bf16: bool | None = None
+    torch_dtype: str | None = None
+    warmup_ratio: float | None = None
+    # YAML reads a bare `no` as false.
+    eval_strategy: str | bool | None = None
+    evaluation_strategy: str | bool | None = None
+    save_strategy: str | bool = "steps"
+    logging_steps: float = 10
+
+
+def _is_trl_key(key: Any) -> bool:
+    known = key in _Translated.model_fields or key in _ONLY or key in _NO_EFFECT
+    return known or str(key).startswith(_NO_EFFECT_PREFIXES)
+
+
+def is_trl_config(values: dict[str, Any]) -> bool:
+    return any(map(_is_trl_key, values))
+
+
+def from_trl(values: dict[str, Any], ranks: int, origin: str) -> dict[str, Any]:
+    trl = _Translated.parse(values, f"{origin}: ")
+    _refuse_unsupported(values, trl, origin)
+    own = {key: value for key, value in values.items() if not _is_trl_key(key) and value is not None}
+    own |= {"max_length": _NO_LIMIT} if values.get("max_length", 0) is None else {}
+    implied = {
+        "divergence": (_DIVERGENCES[trl.f_divergence_type], {"f_divergence_type"}),
+        "global_batch_size": (
+            trl.per_device_train_batch_size * trl.gradient_accumulation_steps * ranks,
+            {"per_device_train_batch_size", "gradient_accumulation_steps"},
+        ),
+    }
+    uses_lora = trl.use_peft or (trl.use_peft is None and "lora_r" in own and bool(own.keys() & implied))
+    for name, (value, keys) in implied.items():
+        if own.setdefault(name, value) != value and (stated := keys & values.keys()):
+            raise UserError(f"{origin}: {name} contradicts {' and '.join(sorted(stated))}. Keep one.")
+    if uses_lora:
+        # TRL turns all dropout off, the adapter's too.
+        own = {"lora_target_modules": [PEFT_DEFAULT_TARGETS]} | own | {"lora_dropout": 0}
+    else:
+        own = {key: value for key, value in own.items() if not str(key).startswith("lora_")} | {"lora_r": 0}
+    own["warmup_steps"] = own.get("warmup_steps") or trl.warmup_ratio or 0
+    own["dtype"] = _dtype(own.get("dtype", trl.torch_dtype), trl.bf16)
+    own["report_to"] = "none" if own.get("report_to") in ("none", ["none"], []) else "mlflow"
+    own = _DEFAULTS | _with_schedules(own, trl, origin)
+    # A default must not stand against a DeepSpeed file, as it does not in TRL.
+    own = {key: value for key, value in own.items() if (key, value) != ("warmup_steps", 0)}
+
+    shown = ("divergence", "beta", "learning_rate", "num_train_epochs", "global_batch_size", "lora_r")
+    summary = ", ".join(f"{name} {own.get(name, TrainSettings.model_fields[name].default)}" for name in shown)
+    log.info("%s is read as TRL's, with TRL's defaults: %s. Flags win over these.", origin, summary)
+    used = {*_Translated.model_fields, *_ONLY}
+    if unused := [key for key in values if _is_trl_key(key) and key not in used]:
+        log.info("These keys have no effect here: %s.", ", ".join(unused))
+    return own
+
+
+def _refuse_unsupported(values: dict[str, Any], trl: _Translated, origin: str) -> None:
+    refused = {key: _INSTEAD.get(key) for key in values if key in _ONLY and values[key] not in _ONLY[key]}
+    if values.get("data_seed") == values.get("seed", TrainSettings.model_fields["seed"].default):
+        refused.pop("data_seed", None)
+    if trl.f_divergence_type not in _DIVERGENCES:
+        refused["f_divergence_type"] = f"choose from {', '.join(_DIVERGENCES)}, or use divergence"
+    if values.get("label_smoothing"):
+        refused["label_smoothing"] = "TRL's sigmoid loss ignores it and once did not; --label_smoothing applies it"
+    if values.get("load_in_4bit") and not trl.use_bnb_nested_quant:
+        refused["use_bnb_nested_quant"] = "4-bit weights are always nested"
+    if refused:
+        listing = "; ".join(key + (f" ({hint})" if hint else "") for key, hint in refused.items())
+        raise UserError(
+            f"{origin}: as set, these would change the result and are not supported: {listing}. Remove them."
+        )
+
+
+def _dtype(stated: str | None, bf16: bool | None) -> str:
+    """TRL's float32 weights still compute in bfloat16, unless bf16 is false."""
+    if stated not in (None, "auto", "float32"):
+        return stated or ""
+    return {True: "bfloat16", False: "float32", None: "auto"}[bf16]
+
+
+def _with_schedules(own: dict[str, Any], trl: _Translated, origin: str) -> dict[str, Any]:
+    own, strategy = dict(own), trl.eval_strategy or trl.evaluation_strategy or "no"
+    if strategy not in ("no", "steps", "epoch"):
+        raise UserError(f"{origin}: eval_strategy must be no, steps or epoch.")
+    periods = {
+        "eval_steps": strategy == "steps" and own.pop("eval_steps", trl.logging_steps),
+        "save_steps": trl.save_strategy == "steps" and own.pop("save_steps", None),
+    }
+    for name, period in periods.items():
+        own.pop(name, None)
+        # Under 1, TRL means a share of the run. Epochs' ends stand in for that.
+        if period and not (isinstance(period, float) and period < 1):
+            own[name] = period
+    if strategy == "no":
+        own.pop("dataset_test_split", None)
+    elif "validation_size" not in own:
+        own.setdefault("dataset_test_split", "test")
+    return own

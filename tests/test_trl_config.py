@@ -1,0 +1,133 @@
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fdpo_ds import trl_config
+from fdpo_ds.engine.settings import TrainSettings
+from tests import tiny
+from tests.ranks import fdpo
+
+
+@pytest.fixture
+def read(parsed):
+    def settings(text, *flags):
+        Path("trl.yaml").write_text(text)
+        return parsed("--config", "trl.yaml", *flags)
+
+    return settings
+
+
+def test_a_trl_file_trains_the_model_that_trl_trains(model_dir, data_file):
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer, ModelConfig, ScriptArguments, TrlParser
+
+    # β, the number of epochs and full fine-tuning are left to TRL's defaults.
+    tiny.write_jsonl(data_file, tiny.records(12))
+    Path("trl.yaml").write_text(
+        f"model_name_or_path: {model_dir}\ndataset_name: {data_file}\noutput_dir: out\nlearning_rate: 1e-3\n"
+        "adam_epsilon: 1e-4\nf_divergence_type: js_divergence\nper_device_train_batch_size: 3\n"
+        "gradient_accumulation_steps: 2\nbf16: false\nuse_cpu: true\nreport_to: none\nlogging_steps: 1\n"
+    )
+    fdpo("train", ranks=2, config="trl.yaml")
+
+    words = ["--config", "trl.yaml", "--gradient_accumulation_steps", "4", "--output_dir", "trl"]
+    _, config, model = TrlParser((ScriptArguments, DPOConfig, ModelConfig)).parse_args_and_config(words)
+    assert not model.use_peft
+    trainer = DPOTrainer(model.model_name_or_path, args=config, train_dataset=Dataset.from_list(tiny.records(12)))
+    trainer.train()
+    ours = [step["loss"] for step in tiny.read_jsonl("out/metrics.jsonl")]
+    assert ours == pytest.approx([step["loss"] for step in trainer.state.log_history[:-1]], abs=1e-5)
+    torch.testing.assert_close(load_file("out/final/model.safetensors"), trainer.model.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_every_key_of_trl_is_known_and_its_defaults_are_ours(read):
+    from trl import DPOConfig, ModelConfig, ScriptArguments
+    from trl.scripts.utils import DatasetMixtureConfig
+
+    fields = [
+        one
+        for kind in (DPOConfig, ModelConfig, ScriptArguments, DatasetMixtureConfig)
+        for one in dataclasses.fields(kind)
+    ]
+    defaults = {
+        one.name: one.default_factory() if one.default is dataclasses.MISSING else one.default for one in fields
+    }
+    everything = read(json.dumps(defaults))
+    assert everything.recipe() == read("do_train: true").recipe()
+    assert (everything.divergence, everything.global_batch_size, everything.lora_r) == ("dpo", 8, 0)
+    assert not any(map(trl_config.is_trl_config, ({name: 1} for name in TrainSettings.model_fields)))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "use_peft: true\nlora_dropout: 0.1",
+            {"lora_r": 16, "lora_dropout": 0, "lora_target_modules": ["peft-default"]},
+        ),
+        (
+            "use_peft: true\nlora_r: 8\nlora_target_modules: all-linear",
+            {"lora_r": 8, "lora_target_modules": ["all-linear"]},
+        ),
+        ("bf16: true\nlora_r: 8", {"lora_r": 0, "dtype": "bfloat16"}),
+        ("torch_dtype: bfloat16\nwarmup_ratio: 0.1", {"dtype": "bfloat16", "warmup_steps": 0.1}),
+        (
+            "eval_strategy: no\neval_steps: 5\ndataset_test_split: test",
+            {"eval_steps": None, "dataset_test_split": None},
+        ),
+        ("eval_strategy: steps\nlogging_steps: 7", {"eval_steps": 7, "dataset_test_split": "test"}),
+        ("evaluation_strategy: epoch\neval_steps: 5", {"eval_steps": None, "dataset_test_split": "test"}),
+        ("save_strategy: epoch\nsave_steps: 5\nreport_to: [wandb]", {"save_steps": None, "report_to": "mlflow"}),
+        ("loss_type: sigmoid\ndivergence: squaredpo\nlora_r: 4", {"divergence": "squaredpo", "lora_r": 4}),
+        ("f_divergence_type: alpha_divergence\nf_alpha_divergence_coef: 0.3", {"divergence": "alpha"}),
+    ],
+)
+def test_keys_are_honoured(text, expected, read):
+    assert read(text).model_dump(include=set(expected)) == expected
+
+
+def test_the_batch_follows_the_ranks_and_flags_win(read, parsed):
+    text = "per_device_train_batch_size: 2\ngradient_accumulation_steps: 3"
+    assert read(text, "--dry_run", "--world_size", 4).global_batch_size == 24
+    assert read(text, "--divergence", "squaredpo", "--global_batch_size", 5).global_batch_size == 5
+    assert (read("beta: 0.2").divergence, parsed("--trl_config", "trl.yaml").divergence) == ("squaredpo", "dpo")
+
+
+def test_peft_chooses_the_layers_that_trl_would_adapt(common):
+    Path("trl.yaml").write_text("use_peft: true\nnum_train_epochs: 1\nreport_to: none\noutput_dir: out")
+    fdpo("train", config="trl.yaml", **common)
+    assert sorted(json.loads(Path("out/final/adapter_config.json").read_text())["target_modules"]) == [
+        "q_proj",
+        "v_proj",
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "loss_type: ipo",
+        "loss_type: [sigmoid, sft]",
+        "fp16: true",
+        "sync_ref_model: true",
+        "optim: adafactor",
+        "max_prompt_length: 512",
+        "data_seed: 0",
+        "ld_alpha: 0",
+        "f_divergence_type: tv",
+        "label_smoothing: 0.1\nbf16: true",
+        "lr_scheduler_type: polynomial\nbf16: true",
+        "f_divergence_type: js_divergence\ndivergence: dpo",
+        "per_device_train_batch_size: many",
+        "some_new_key: 1\nbf16: true",
+    ],
+)
+def test_what_would_change_the_result_is_refused_by_name(text, read, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        read(f"{text}\nhub_token: hf_made_up")
+    shown = capsys.readouterr()
+    assert text.partition(":")[0] in shown.err
+    assert "hf_made_up" not in shown.out + shown.err
