@@ -1,9 +1,15 @@
+from pathlib import Path
+from runpy import run_path
+
 from setuptools import find_packages, setup
 
 setup(
     name="fdpo_ds",
-    version="0.1.0",
+    version=run_path("fdpo_ds/version.py")["__version__"],
     description="Fast f-divergence DPO (SquaredPO, chiPO, DPO) as a DeepSpeed plugin",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license_expression="MIT",
     python_requires=">=3.11",
     packages=find_packages(include=["fdpo_ds*"]),
     package_data={"fdpo_ds": ["py.typed", "data/demo/*.jsonl", "tracking/*.jinja", "shipped/*/*"]},

@@ -23,6 +23,7 @@ def write_run(folder: Path, number: int, pairs: int) -> None:
         columns |= {f"other{index}": rng.random(pairs, np.float32) for index in range(7)}
         Snapshot(epoch * steps, epoch, columns).write(snapshot_folder(folder, "train") / f"epoch-{epoch}.parquet")
     settings = {"divergence": ("squaredpo", "chipo", "dpo")[number % 3], "seed": number // 3, "run_name": None}
+    settings["f_alpha_divergence_coef"] = 0.5
     facts = {"total_steps": 4 * steps, "generator_argmin": 1, "reference_is_initial_model": True}
     (folder / "run.json").write_text(
         json.dumps(

@@ -4,6 +4,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from fdpo_ds.version import __version__
+
 if TYPE_CHECKING:
     from fdpo_ds.analysis import analyze_generator
     from fdpo_ds.data.pairs import Pairs
@@ -15,13 +17,13 @@ if TYPE_CHECKING:
     from fdpo_ds.objective.loss import fdpo_loss
     from fdpo_ds.objective.simplex import SimplexProblem
 
-__version__ = "0.1.0"
 __all__ = [
     "Divergence",
     "Pairs",
     "PreferenceEngine",
     "SimplexProblem",
     "UserError",
+    "__version__",
     "analyze_generator",
     "fdpo_loss",
     "sharded_loading",

@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fdpo_ds import __version__, cluster, libraries, shipped, trl_config
+from fdpo_ds import cluster, libraries, shipped, trl_config
 from fdpo_ds.data.settings import DataSettings
 from fdpo_ds.demo import MODEL, as_demo
 from fdpo_ds.engine.ds_config import DeepSpeedFile
@@ -24,6 +24,7 @@ from fdpo_ds.objective.settings import DivergenceSettings, SimplexSettings
 from fdpo_ds.schema import POSITIONAL, Settings
 from fdpo_ds.study.settings import StudySettings
 from fdpo_ds.tracking.settings import ReportSettings, SyncSettings
+from fdpo_ds.version import __version__
 
 log = logging.getLogger("fdpo_ds")
 

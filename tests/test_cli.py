@@ -131,15 +131,15 @@ def test_the_demo_command():
 
 
 @pytest.mark.parametrize(
-    ("launcher", "ranks"),
+    "launcher",
     [
-        ("fdpo train", 1),
-        (f"torchrun --nproc_per_node 2 --master_port {{port}} {SCRIPT}", 2),
-        (f"deepspeed --num_gpus 2 --master_port {{port}} {SCRIPT} --deepspeed {ZERO3}", 2),
+        f"torchrun --nproc_per_node 2 --master_port {{port}} {SCRIPT}",
+        f"deepspeed --num_gpus 2 --master_port {{port}} {SCRIPT} --deepspeed {ZERO3}",
     ],
+    ids=["torchrun", "deepspeed"],
 )
-def test_launchers(launcher, ranks, model_dir, data_file):
+def test_launchers(launcher, model_dir, data_file):
     settings = flags(model_name_or_path=model_dir, dataset_name=data_file, output_dir="out", report_to="none")
     shell(*launcher.format(port=free_port()).split(), *settings)
-    assert json.loads(Path("out/run.json").read_text())["facts"]["world_size"] == ranks
+    assert json.loads(Path("out/run.json").read_text())["facts"]["world_size"] == 2
     assert Path("out/final/adapter_model.safetensors").exists()

@@ -19,7 +19,7 @@ from fdpo_ds.errors import UserError
 from fdpo_ds.model.families import obstacle_to_packing
 from fdpo_ds.model.files import ModelFiles, find_model
 from fdpo_ds.model.loading import outline_model
-from fdpo_ds.objective.divergences import get_divergence
+from fdpo_ds.objective.lookup import get_divergence
 from fdpo_ds.tracking.folder import default_output_dir
 
 log = logging.getLogger(__name__)

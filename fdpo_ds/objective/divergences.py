@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING
 
 from fdpo_ds.errors import UserError, suggestion
@@ -76,25 +75,3 @@ def generator_formula(text: str, alpha: float = 0.5) -> str:
     if text.isidentifier() and text != "t":
         raise UserError(f"Choose from {', '.join(known)}, or give a formula in t.{suggestion(text, known)}")
     return text
-
-
-@cache
-def checked_divergence(text: str) -> str:
-    """A built-in's name in lower case, or a formula that can be trained with."""
-    if text.lower() in built_in():
-        return text.lower()
-    formula = generator_formula(text)
-    from fdpo_ds.objective.theory import Generator
-
-    Generator(formula).check_trainable()
-    return formula
-
-
-def get_divergence(divergence: str | Divergence, alpha: float = 0.5) -> Divergence:
-    if isinstance(divergence, Divergence):
-        return divergence
-    if known := built_in(alpha).get(checked_divergence(divergence)):
-        return known
-    from fdpo_ds.objective.symbolic import divergence_from_formula
-
-    return divergence_from_formula(divergence)

@@ -3,7 +3,8 @@ from typing import Annotated
 
 from pydantic import Field, InstanceOf, PlainValidator
 
-from fdpo_ds.objective.divergences import Divergence, checked_divergence
+from fdpo_ds.objective.divergences import Divergence
+from fdpo_ds.objective.lookup import checked_divergence
 from fdpo_ds.schema import POSITIONAL, Settings
 
 Alpha = Annotated[float, Field(ge=-20, le=20)]

@@ -14,7 +14,6 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-import fdpo_ds
 from fdpo_ds.cluster import Stopped
 from fdpo_ds.data.prepare import Prepared
 from fdpo_ds.errors import UserError, first_line
@@ -24,6 +23,7 @@ from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder, summary
 from fdpo_ds.tracking.model_card import model_card
 from fdpo_ds.tracking.runs import RECORD_VERSION, Run, read_lines, read_record, write_record
 from fdpo_ds.tracking.settings import TrackingSettings
+from fdpo_ds.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class RunRecords:
         else:
             output_folder.set_aside(self.folder)
             earlier = {"format": RECORD_VERSION, "identity": identity, "facts": {}, "mlflow_run_id": None}
-        versions = {"fdpo_ds": fdpo_ds.__version__, "python": platform.python_version()}
+        versions = {"fdpo_ds": __version__, "python": platform.python_version()}
         versions |= {package: version(package) for package in _PACKAGES}
         self._record = earlier | {"settings": settings.model_dump(mode="json"), "versions": versions}
         self._record["working_dir"] = str(Path.cwd())

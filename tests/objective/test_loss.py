@@ -5,7 +5,8 @@ import sympy
 import torch
 
 from fdpo_ds import Divergence, UserError, fdpo_loss
-from fdpo_ds.objective.divergences import built_in, get_divergence
+from fdpo_ds.objective.divergences import built_in
+from fdpo_ds.objective.lookup import get_divergence
 from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.settings import ObjectiveSettings

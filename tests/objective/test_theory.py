@@ -8,8 +8,9 @@ import torch
 
 from fdpo_ds import UserError, analyze_generator, cli, fdpo_loss
 from fdpo_ds.objective import theory
-from fdpo_ds.objective.divergences import built_in, get_divergence
+from fdpo_ds.objective.divergences import built_in
 from fdpo_ds.objective.formula import parse_formula, t
+from fdpo_ds.objective.lookup import get_divergence
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,42 @@
+"""The package as strangers get it: built into a wheel, and run away from the checkout."""
+
+import shutil
+import site
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+from tests import tiny
+from tests.ranks import free_port
+from tests.test_cli import BIN, shell
+
+
+def test_the_wheel_runs_the_demo_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    left_out = shutil.ignore_patterns(".*", "runs", "mlruns", "build", "*.egg-info", "__pycache__")
+    source = shutil.copytree(tiny.ROOT, tmp_path / "source", symlinks=True, ignore=left_out)
+    # By way of a source archive, as an index would serve it.
+    shell(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", source)
+    (wheel,) = Path("dist").glob("*.whl")
+    shipped = [*source.glob("ds_configs/*"), *source.glob("recipes/*"), source / "launch/slurm.sbatch"]
+    with zipfile.ZipFile(wheel) as archive:
+        for file in shipped:
+            assert archive.read(f"fdpo_ds/shipped/{file.relative_to(source)}") == file.read_bytes()
+    shutil.rmtree(source)
+
+    # It borrows the dependencies. A borrowed folder's own .pth files are not read, so the checkout is not among them.
+    venv.create("env")
+    python = tmp_path / "env/bin/python"
+    shell(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel)
+    (next(Path("env").glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    assert str(tmp_path) in shell(python, "-c", "import fdpo_ds; print(fdpo_ds.__file__)")
+
+    assert "squaredpo-seed-2" in shell(python.with_name("fdpo"), "study", "study_smollm2_cpu", "--dry_run")
+    launch = [BIN / "deepspeed", "--master_port", free_port(), "--module", "fdpo_ds.train", "--deepspeed", "zero3"]
+    short = ["--dataset_train_split", "train[:2]", "--dataset_test_split", "train[2:3]", "--max_steps", 1]
+    assert "this is the demo" in shell(python, *launch, *short, "--report_to", "none")
+    (run,) = Path("runs").iterdir()
+    assert (run / "final/adapter_model.safetensors").exists() and (run / "report/report.html").exists()
