@@ -17,6 +17,7 @@ from fdpo_ds.data.messages import turn
 from fdpo_ds.evaluation.local import LocalModel
 from fdpo_ds.evaluation.replies import Request
 from fdpo_ds.evaluation.settings import GenerationSettings
+from fdpo_ds.model.decoding import any_shape_attention
 from fdpo_ds.model.devices import dtype_on, visible_devices
 from fdpo_ds.model.files import find_model
 from fdpo_ds.model.loading import load_model
@@ -58,7 +59,8 @@ def main(scratch: Path) -> None:
     started = time.perf_counter()
     for index in sample:
         inputs = torch.tensor([prompts[index]], device=device)
-        output = model.generate(input_ids=inputs, do_sample=False, max_new_tokens=arguments.max_new_tokens)
+        with any_shape_attention():
+            output = model.generate(input_ids=inputs, do_sample=False, max_new_tokens=arguments.max_new_tokens)
         same += tokenizer.decode(output[0, inputs.shape[1] :], skip_special_tokens=True) == replies[index].text
     alone = (time.perf_counter() - started) / len(sample)
 

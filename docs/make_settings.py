@@ -10,6 +10,7 @@ INTRODUCTION = """# Settings
 
 Each setting is a flag (`--beta 0.1`) and a key of the YAML file given to `--config` (`beta: 0.1`). Flags win over
 the recipe. A [DeepSpeed file](deepspeed.md#your-own-file) must agree with both. An unknown setting is an error.
+Shipped recipes and DeepSpeed files also go by name: `--config tldr_llama3_8b --deepspeed zero3`.
 """
 
 

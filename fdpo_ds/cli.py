@@ -143,7 +143,12 @@ def _read_settings(kind: type[Settings], arguments: Namespace, unknown: list[str
         raise UserError(f"{name} is a study. Run it with `fdpo study {name}`.")
     if kind is TrainSettings and (of_trl or trl_config.is_trl_config(values)):
         planned = {key: value for key, value in (values | flagged).items() if key in DryRunSettings.model_fields}
-        values = trl_config.from_trl(values, _ranks(DryRunSettings.parse(planned)), name)
+        file = DeepSpeedFile.read((values | flagged).get("deepspeed"))
+        values = trl_config.from_trl(values, _ranks(DryRunSettings.parse(planned)), file, name, bool(of_trl))
+    elif kind is TrainSettings and "divergence" not in values | flagged:
+        log.info(
+            "%s names no divergence, so this is SquaredPO. If it is a file for TRL, pass it as --trl_config.", name
+        )
     return kind.parse(values | flagged, f"With {name}: ")
 
 

@@ -98,7 +98,7 @@ def read_recipe(file: Path) -> dict[str, Any]:
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise UserError(f"Cannot read the recipe {file}: {first_line(error)}") from None
     if not isinstance(recipe, dict) or node is None:
-        raise UserError(f"{file} must hold lines like `beta: 0.01`. See recipes/ for examples.")
+        raise UserError(f"{file} must hold lines like `beta: 0.01`.")
     names = [key.value for key, _ in node.value]
     if repeated := [name for name in recipe if names.count(name) > 1]:
         raise UserError(f"{file} sets {repeated[0]} twice. Keep one.")

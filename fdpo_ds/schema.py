@@ -22,8 +22,8 @@ class Settings(BaseModel):
     @field_validator("*")
     @classmethod
     def _expand_home(cls, value: Any) -> Any:
-        """No shell does this for a recipe, or after an equals sign."""
-        return value.expanduser() if isinstance(value, Path) else value
+        """No shell does this for a recipe, or after an equals sign. Path's own method crashes on an unknown user."""
+        return Path(os.path.expanduser(value)) if isinstance(value, Path) else value  # noqa: PTH111
 
     @classmethod
     def parse(cls, values: dict[str, Any], origin: str = "") -> Self:

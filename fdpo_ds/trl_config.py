@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import ConfigDict, PositiveInt
 
+from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.errors import UserError
 from fdpo_ds.model.settings import PEFT_DEFAULT_TARGETS
@@ -15,13 +16,18 @@ log = logging.getLogger(__name__)
 _DEFAULTS = {"beta": 0.1, "learning_rate": 1e-6, "num_train_epochs": 3, "max_length": 1024}
 _NO_LIMIT = 2**30
 _DIVERGENCES = {"reverse_kl": "dpo", "forward_kl": "forward_kl", "js_divergence": "js", "alpha_divergence": "alpha"}
+_SAID_BY = {
+    "divergence": {"f_divergence_type"},
+    "global_batch_size": {"per_device_train_batch_size", "gradient_accumulation_steps"},
+}
 _OFF = (None, False)
 _ONLY: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """auto_find_batch_size chat_template dataloader_drop_last datasets env fp16 fp16_full_eval
-        ignore_data_skip label_smoothing_factor load_best_model_at_end load_in_8bit lora_target_parameters
-        lr_scheduler_kwargs max_completion_length max_prompt_length model_init_kwargs neftune_noise_alpha optim_args
-        optim_target_modules parallelism_config reference_free router_aux_loss_coef rpo_alpha sync_ref_model
+        group_by_length ignore_data_skip label_smoothing_factor load_best_model_at_end
+        load_in_8bit lora_target_parameters lr_scheduler_kwargs max_completion_length
+        max_prompt_length model_init_kwargs neftune_noise_alpha optim_args optim_target_modules
+        parallelism_config reference_free router_aux_loss_coef rpo_alpha sync_ref_model
         test_split_size use_dora use_rslora use_weighting""".split(),  # noqa: SIM905
         (*_OFF, {}, []),
     ),
@@ -53,16 +59,18 @@ _INSTEAD = {
     "rpo_alpha": "--nll_weight is close",
 }
 _NO_EFFECT = frozenset(
-    """accelerator_config activation_checkpointing activation_checkpointing_kwargs activation_offloading
-    attn_implementation average_tokens_across_devices batch_eval_metrics bf16_full_eval bnb_4bit_quant_storage
-    dataset_num_proc dataset_streaming debug disable_tqdm discopop_tau do_eval do_predict do_train
-    enable_jit_checkpoint eval_accumulation_steps eval_delay eval_do_concat_batches eval_on_start
-    eval_use_gather_object fsdp fsdp_config gradient_checkpointing_kwargs greater_is_better ignore_bias_buffers
-    include_for_metrics include_num_input_tokens_seen label_names length_column_name liger_kernel_config local_rank
-    metric_for_best_model overwrite_output_dir pad_to_multiple_of pad_token padding_free per_device_eval_batch_size
-    prediction_loss_only project push_to_hub ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns
-    restore_callback_states_from_checkpoint save_on_each_node save_only_model save_safetensors skip_memory_metrics
-    streaming tf32 use_cache use_cpu use_liger_kernel use_liger_loss""".split()  # noqa: SIM905
+    """accelerator_config activation_checkpointing activation_checkpointing_kwargs
+    activation_offloading attn_implementation average_tokens_across_devices batch_eval_metrics
+    bf16_full_eval bnb_4bit_quant_storage dataset_num_proc dataset_streaming debug disable_tqdm
+    discopop_tau do_eval do_predict do_train enable_jit_checkpoint eval_accumulation_steps
+    eval_delay eval_do_concat_batches eval_on_start eval_use_gather_object fsdp fsdp_config
+    gradient_checkpointing_kwargs greater_is_better half_precision_backend ignore_bias_buffers
+    include_for_metrics include_num_input_tokens_seen label_names length_column_name
+    liger_kernel_config local_rank metric_for_best_model overwrite_output_dir pad_to_multiple_of
+    pad_token padding_free per_device_eval_batch_size prediction_loss_only project push_to_hub
+    ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns
+    restore_callback_states_from_checkpoint save_on_each_node save_only_model save_safetensors
+    skip_memory_metrics streaming tf32 use_cache use_cpu use_liger_kernel use_liger_loss""".split()  # noqa: SIM905
 )
 _NO_EFFECT_PREFIXES = ("dataloader_", "ddp_", "hub_", "log_", "logging_", "precompute_ref_", "torch_", "trackio_")
 
@@ -76,7 +84,7 @@ class _Translated(Settings):
     gradient_accumulation_steps: PositiveInt = 1
     f_divergence_type: str = "reverse_kl"
     use_peft: bool | None = None
-    use_bnb_nested_quant: bool = True
+    use_bnb_nested_quant: bool = False
     bf16: bool | None = None
     torch_dtype: str | None = None
     warmup_ratio: float | None = None
@@ -96,41 +104,51 @@ def is_trl_config(values: dict[str, Any]) -> bool:
     return any(map(_is_trl_key, values))
 
 
-def from_trl(values: dict[str, Any], ranks: int, origin: str) -> dict[str, Any]:
+def from_trl(values: dict[str, Any], ranks: int, file: DeepSpeedFile, origin: str, is_declared: bool) -> dict[str, Any]:
+    """`is_declared` says that the user called the file TRL's, where otherwise a key only suggests it."""
     trl = _Translated.parse(values, f"{origin}: ")
     _refuse_unsupported(values, trl, origin)
-    own = {key: value for key, value in values.items() if not _is_trl_key(key) and value is not None}
+    stated = {key: value for key, value in values.items() if not _is_trl_key(key) and value is not None}
+    own = _with_periods(_with_adapter(_with_schedule(stated, trl, file), trl), trl, origin)
     own |= {"max_length": _NO_LIMIT} if values.get("max_length", 0) is None else {}
-    implied = {
-        "divergence": (_DIVERGENCES[trl.f_divergence_type], {"f_divergence_type"}),
-        "global_batch_size": (
-            trl.per_device_train_batch_size * trl.gradient_accumulation_steps * ranks,
-            {"per_device_train_batch_size", "gradient_accumulation_steps"},
-        ),
-    }
-    uses_lora = trl.use_peft or (trl.use_peft is None and "lora_r" in own and bool(own.keys() & implied))
-    for name, (value, keys) in implied.items():
-        if own.setdefault(name, value) != value and (stated := keys & values.keys()):
-            raise UserError(f"{origin}: {name} contradicts {' and '.join(sorted(stated))}. Keep one.")
-    if uses_lora:
-        # TRL turns all dropout off, the adapter's too.
-        own = {"lora_target_modules": [PEFT_DEFAULT_TARGETS]} | own | {"lora_dropout": 0}
-    else:
-        own = {key: value for key, value in own.items() if not str(key).startswith("lora_")} | {"lora_r": 0}
-    own["warmup_steps"] = own.get("warmup_steps") or trl.warmup_ratio or 0
     own["dtype"] = _dtype(own.get("dtype", trl.torch_dtype), trl.bf16)
     own["report_to"] = "none" if own.get("report_to") in ("none", ["none"], []) else "mlflow"
-    own = _DEFAULTS | _with_schedules(own, trl, origin)
-    # A default must not stand against a DeepSpeed file, as it does not in TRL.
-    own = {key: value for key, value in own.items() if (key, value) != ("warmup_steps", 0)}
+    batch = trl.per_device_train_batch_size * trl.gradient_accumulation_steps * ranks
+    for name, value in {"divergence": _DIVERGENCES[trl.f_divergence_type], "global_batch_size": batch}.items():
+        if own.setdefault(name, value) != value and (keys := _SAID_BY[name] & values.keys()):
+            raise UserError(f"{origin}: {name} contradicts {' and '.join(sorted(keys))}. Keep one.")
 
+    overruled = [key for key in stated if key not in ("dtype", "report_to") and own.get(key, 0) != stated[key]]
+    if overruled and not is_declared and (ours := stated.keys() & _SAID_BY):
+        raise UserError(
+            f"{origin} mixes {min(ours)} with TRL's {next(filter(_is_trl_key, values))}, and as TRL's file it would "
+            f"lose {', '.join(overruled)}. Remove TRL's keys, or pass the file as --trl_config."
+        )
+    own = _DEFAULTS | own
     shown = ("divergence", "beta", "learning_rate", "num_train_epochs", "global_batch_size", "lora_r")
-    summary = ", ".join(f"{name} {own.get(name, TrainSettings.model_fields[name].default)}" for name in shown)
+    summary = ", ".join(f"{name} {own[name]}" for name in shown)
     log.info("%s is read as TRL's, with TRL's defaults: %s. Flags win over these.", origin, summary)
-    used = {*_Translated.model_fields, *_ONLY}
-    if unused := [key for key in values if _is_trl_key(key) and key not in used]:
+    if overruled:
+        log.info("As in TRL, these keys are not used with the others as they are: %s.", ", ".join(overruled))
+    if unused := [key for key in values if _is_trl_key(key) and key not in (*_Translated.model_fields, *_ONLY)]:
         log.info("These keys have no effect here: %s.", ", ".join(unused))
     return own
+
+
+def _with_adapter(own: dict[str, Any], trl: _Translated) -> dict[str, Any]:
+    if trl.use_peft:
+        # TRL turns all dropout off, the adapter's too.
+        return {"lora_r": 16, "lora_target_modules": [PEFT_DEFAULT_TARGETS]} | own | {"lora_dropout": 0}
+    return {key: value for key, value in own.items() if not str(key).startswith("lora_")} | {"lora_r": 0}
+
+
+def _with_schedule(own: dict[str, Any], trl: _Translated, file: DeepSpeedFile) -> dict[str, Any]:
+    own = dict(own)
+    warmup = own.pop("warmup_steps", 0) or trl.warmup_ratio
+    if file.get("scheduler"):
+        own.pop("lr_scheduler_type", None)
+    # In transformers, only constant_with_warmup is constant after a warm-up.
+    return own | ({"warmup_steps": warmup} if warmup and own.get("lr_scheduler_type") != "constant" else {})
 
 
 def _refuse_unsupported(values: dict[str, Any], trl: _Translated, origin: str) -> None:
@@ -142,11 +160,13 @@ def _refuse_unsupported(values: dict[str, Any], trl: _Translated, origin: str) -
     if values.get("label_smoothing"):
         refused["label_smoothing"] = "TRL's sigmoid loss ignores it and once did not; --label_smoothing applies it"
     if values.get("load_in_4bit") and not trl.use_bnb_nested_quant:
-        refused["use_bnb_nested_quant"] = "4-bit weights are always nested"
+        refused["use_bnb_nested_quant"] = "4-bit weights are always nested here: set it to true"
+    if "split_batches" in str(values.get("accelerator_config")):
+        refused["accelerator_config"] = "split_batches changes the batch: use global_batch_size"
     if refused:
         listing = "; ".join(key + (f" ({hint})" if hint else "") for key, hint in refused.items())
         raise UserError(
-            f"{origin}: as set, these would change the result and are not supported: {listing}. Remove them."
+            f"{origin}: as set, these would change the result and are not supported: {listing}. Remove or change them."
         )
 
 
@@ -157,7 +177,7 @@ def _dtype(stated: str | None, bf16: bool | None) -> str:
     return {True: "bfloat16", False: "float32", None: "auto"}[bf16]
 
 
-def _with_schedules(own: dict[str, Any], trl: _Translated, origin: str) -> dict[str, Any]:
+def _with_periods(own: dict[str, Any], trl: _Translated, origin: str) -> dict[str, Any]:
     own, strategy = dict(own), trl.eval_strategy or trl.evaluation_strategy or "no"
     if strategy not in ("no", "steps", "epoch"):
         raise UserError(f"{origin}: eval_strategy must be no, steps or epoch.")

@@ -152,6 +152,8 @@ def test_a_study_runs_as_an_array(slurm, model_dir, data_file):
     Path("s.yaml").write_text(json.dumps({"train": train, "grid": {"seed": [1, 2]}}))
     submitted = slurm("fdpo", "study", "s.yaml", "--slurm", "--sbatch_options=--time=30")
     assert submitted.count("Submitted") == 3
+    assert "Submitted" not in slurm("fdpo", "study", "s.yaml", "--slurm")
+    Path("s.yaml").write_text("edited while the jobs wait")
 
     def logs():
         return "".join(file.read_text() for file in Path("runs/s/logs").iterdir())

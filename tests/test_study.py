@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from tests.evaluation.service import said
 from tests.ranks import RankError, fdpo
 from tests.test_slurm import wait_until
 
-TRAIN = {"model_name_or_path": "m", "dataset_name": "d"}
+TRAIN = {"model_name_or_path": "m", "dataset_name": "d", "validation_size": 5}
 
 
 def plan(content=None, **settings):
@@ -38,10 +39,12 @@ def test_a_stopped_study_continues_and_ends_in_one_report(common, service, mt_be
     command = f"study s.yaml --parallel 2 --judge j --judge_url {service.url} --data_dir {mt_bench_dir}"
 
     with Path("first").open("w") as output:
-        first = subprocess.Popen([sys.executable, "-m", "fdpo_ds", *command.split()], stdout=output, stderr=output)
+        words = [sys.executable, "-m", "fdpo_ds", *command.split()]
+        first = subprocess.Popen(words, stdout=output, stderr=output, start_new_session=True)
         wait_until(lambda: Path("runs/s/dpo/epoch-1").exists(), Path("first").read_text)
-        first.send_signal(signal.SIGTERM)
-        assert first.wait() == 75
+        os.killpg(first.pid, signal.SIGINT)
+        assert first.wait() == 130
+    assert "Stopped on a signal" in Path("runs/s/logs/dpo.log").read_text()
     assert not service.requests and "at most 1,024 calls to j" in Path("first").read_text()
     fdpo(command)
 
@@ -71,7 +74,9 @@ def test_one_failed_run_does_not_stop_the_others(monkeypatch):
 
     def start(lane, config, output):
         with output.open("w") as stream:
-            return subprocess.Popen(["sh", "-c", f"echo 'Error: no {config}.'; exit {config}"], stdout=stream)
+            return subprocess.Popen(
+                ["sh", "-c", f"[ {config} = 9 ] || echo 'Error: no {config}.'; exit {config}"], stdout=stream
+            )
 
     monkeypatch.setattr(local.Lane, "start", start)
     failures = local.train_all(own.tasks, [2, 0, 9], parallel=2)
@@ -81,7 +86,7 @@ def test_one_failed_run_does_not_stop_the_others(monkeypatch):
 def test_lanes_divide_the_gpus(monkeypatch):
     monkeypatch.setattr(local, "visible_devices", lambda: [torch.device("cuda", index) for index in range(4)])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,3,5,7")
-    monkeypatch.setattr(subprocess, "Popen", lambda command, env: (command, env["CUDA_VISIBLE_DEVICES"]))
+    monkeypatch.setattr(subprocess, "Popen", lambda command, env, **_: (command, env["CUDA_VISIBLE_DEVICES"]))
     command, devices = local.Lane(1, 2).start(Path("c.yaml"))
     assert ("--nproc-per-node=2" in command, devices) == (True, "5,7")
     with pytest.raises(UserError, match="more than the 4 GPUs"):
@@ -121,7 +126,13 @@ def test_shipped_studies_compare_the_three_objectives_and_name_no_judge(file):
         ({"grid": {}, "beta": 1}, "has config, train, grid and evaluations"),
         ({"grid": {}, "evaluations": [{"benchmark": "mtbench"}]}, "evaluation 1: .*Did you mean mt_bench"),
         ({"grid": {}, "evaluations": [{"benchmark": "mt_bench", "epochs": 2}]}, "no epoch 2"),
-        ({"grid": {}, "evaluations": [{"benchmark": "validation", "against": {"beta": 1}}]}, "not in the grid"),
+        (
+            {"grid": {}, "evaluations": [{"benchmark": "validation", "against": {"beta": 1}, "judge": "j"}]},
+            "not in the grid",
+        ),
+        ({"grid": {"validation_size": [None]}, "evaluations": [{"benchmark": "validation"}]}, "no data is held out"),
+        ({"grid": {"max_steps": [3]}, "evaluations": [{"benchmark": "mt_bench", "epochs": 1}]}, "no epoch 1"),
+        ({"grid": {}, "train": {"bf16": True}}, "no keys of TRL's"),
     ],
 )
 def test_mistakes_are_named_before_anything_runs(content, message):

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from fdpo_ds import trl_config
+from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import TrainSettings
 from tests import tiny
 from tests.ranks import fdpo
@@ -82,7 +83,8 @@ def test_every_key_of_trl_is_known_and_its_defaults_are_ours(read):
         ("eval_strategy: steps\nlogging_steps: 7", {"eval_steps": 7, "dataset_test_split": "test"}),
         ("evaluation_strategy: epoch\neval_steps: 5", {"eval_steps": None, "dataset_test_split": "test"}),
         ("save_strategy: epoch\nsave_steps: 5\nreport_to: [wandb]", {"save_steps": None, "report_to": "mlflow"}),
-        ("loss_type: sigmoid\ndivergence: squaredpo\nlora_r: 4", {"divergence": "squaredpo", "lora_r": 4}),
+        ("lr_scheduler_type: constant\nwarmup_ratio: 0.1", {"warmup_steps": 0}),
+        ("use_peft: true\ndivergence: squaredpo\nlora_r: 4", {"divergence": "squaredpo", "lora_r": 4}),
         ("f_divergence_type: alpha_divergence\nf_alpha_divergence_coef: 0.3", {"divergence": "alpha"}),
     ],
 )
@@ -95,6 +97,13 @@ def test_the_batch_follows_the_ranks_and_flags_win(read, parsed):
     assert read(text, "--dry_run", "--world_size", 4).global_batch_size == 24
     assert read(text, "--divergence", "squaredpo", "--global_batch_size", 5).global_batch_size == 5
     assert (read("beta: 0.2").divergence, parsed("--trl_config", "trl.yaml").divergence) == ("squaredpo", "dpo")
+
+
+def test_a_deepspeed_schedule_wins_as_it_does_in_trl(read):
+    Path("ds.json").write_text('{"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}}')
+    settings = read("lr_scheduler_type: cosine\nwarmup_ratio: 0.1", "--deepspeed", "ds.json")
+    settings = DeepSpeedFile.read(settings.deepspeed).reconcile(settings, 1)
+    assert (settings.lr_scheduler_type, settings.warmup_steps) == ("constant_with_warmup", 0.1)
 
 
 def test_peft_chooses_the_layers_that_trl_would_adapt(common):
@@ -117,6 +126,9 @@ def test_peft_chooses_the_layers_that_trl_would_adapt(common):
         "max_prompt_length: 512",
         "data_seed: 0",
         "ld_alpha: 0",
+        "accelerator_config: {split_batches: true}",
+        "use_bnb_nested_quant: false\nload_in_4bit: true",
+        "lora_r: 8\ndivergence: chipo\nbf16: true",
         "f_divergence_type: tv",
         "label_smoothing: 0.1\nbf16: true",
         "lr_scheduler_type: polynomial\nbf16: true",

@@ -17,7 +17,7 @@ from fdpo_ds.errors import UserError
 from fdpo_ds.model.families import is_quantized, obstacle_to_packing
 from fdpo_ds.model.footprint import Footprint
 from fdpo_ds.model.loading import outline_model
-from fdpo_ds.tracking.folder import check_same_run, check_usable
+from fdpo_ds.tracking.folder import check_same_run, check_usable, has_checkpoint
 
 _GIB = 2**30
 _STEPS_TO_PLAN = 200
@@ -89,7 +89,7 @@ def dry_run(settings: TrainSettings) -> None:
     folder = output_dir(settings)
     check_usable(folder)
     job = prepare_job(settings, settings.world_size)
-    if any(folder.glob("checkpoints/step-*")):
+    if has_checkpoint(folder):
         identity = job.identity(job.settings.dtype)
         # What auto means is only known on the job's own device.
         check_same_run(folder, {name: value for name, value in identity.items() if (name, value) != ("dtype", "auto")})

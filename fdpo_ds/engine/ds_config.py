@@ -62,7 +62,7 @@ class DeepSpeedFile:
             try:
                 text = shipped.find(Path(source), "ds_configs").read_text(encoding="utf-8-sig")
                 name, values = str(source), hjson.loads(text)
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, TypeError) as error:
                 known = shipped.listing("ds_configs")
                 raise UserError(f"Cannot read the DeepSpeed file {source}: {error}. {known}") from None
         if (
@@ -70,7 +70,7 @@ class DeepSpeedFile:
             or "distributed_type" in values
             or (not values and not isinstance(source, Mapping))
         ):
-            raise UserError(f"{name} is not a DeepSpeed JSON file. See ds_configs/zero3.json for one.")
+            raise UserError(f"{name} is not a DeepSpeed JSON file. Try --deepspeed zero3.")
         file = cls(name, _without_auto(values))
         file._check_supported()
         return file

@@ -184,7 +184,7 @@ class PreferenceEngine:
         self.placement.close()
 
     def check(self, pairs: Pairs) -> None:
-        """Refuses pairs that the model cannot score exactly. Every other method starts with this."""
+        """Refuses pairs that the model cannot score exactly. Scoring and training start with this."""
         if not len(pairs):
             raise UserError("There are no pairs.")
         check_lengths(self.model, pairs)

@@ -97,6 +97,8 @@ def prepare_job(settings: TrainSettings, ranks: int) -> Job:
         adapter = outline.active_peft_config
         settings = settings.with_defaults(lora_r=adapter.r, lora_alpha=adapter.lora_alpha)
     check_quantization(outline, settings, file)
+    if getattr(outline.config.get_text_config(), "router_aux_loss_coef", 0):
+        log.info("The router's load-balancing loss, which TRL adds for this model, is not part of the objective.")
     reference = find_model(settings.ref_model_name_or_path, settings) if settings.ref_model_name_or_path else policy
     if (
         reference != policy

@@ -1,4 +1,4 @@
-"""Every use of DeepSpeed's internals. tests/engine/test_zero.py fails when one of them changes."""
+"""Every call into DeepSpeed's internals. tests/engine/test_zero.py fails when one of them changes."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.replies import Prompt, Reply, Request, Responder
 from fdpo_ds.evaluation.settings import EvalSettings
 from fdpo_ds.evaluation.subjects import Subject
-from fdpo_ds.storage import hash_values
+from fdpo_ds.storage import hash_files, hash_values
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ class Answerer:
             "top_p": settings.top_p,
             "max_new_tokens": settings.max_new_tokens or max_new_tokens,
             "seed": settings.seed,
+            "generator": "a server" if settings.server_url else f"in process, dtype {settings.dtype}",
         }
 
     def answer(
@@ -83,11 +84,14 @@ class Answerer:
         shutil.rmtree(self._journal, ignore_errors=True)
 
     def _responder(self, subject: Subject) -> Responder:
+        stores = self._settings.cache_dir / "answers"
         if name := self.served_name(subject):
             from fdpo_ds.evaluation.server import ServedModel
 
-            return ServedModel(self._endpoint, name, self._journal / hash_values(subject.location), is_judge=False)
+            # A run's models are never overwritten, so one that the server lists by its path has known weights.
+            is_known = subject.run and subject.location not in self._served
+            weights = hash_files(sorted(Path(subject.location).glob("*.*"))) if is_known else subject.location
+            return ServedModel(self._endpoint, name, weights, stores if is_known else self._journal, is_judge=False)
         from fdpo_ds.evaluation.local import LocalModel
 
-        stores = self._settings.cache_dir / "answers"
         return LocalModel(subject.files, subject.tokenizer, subject.name, stores, self._settings)

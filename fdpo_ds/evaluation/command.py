@@ -39,7 +39,7 @@ def evaluate(settings: EvalSettings) -> None:
     if judge:
         log.info("Judge: %s on %s, at most %s calls.", judge.name, judge.place, f"{benchmark.most_calls:,}")
     elif subjects:
-        log.info("No --judge was named, so nothing is judged. The answers are kept for when one is.")
+        log.info("No --judge was named, so nothing is judged.")
     if settings.dry_run:
         return
     folder.mkdir(parents=True, exist_ok=True)

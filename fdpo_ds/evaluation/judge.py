@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 LOWEST_MARK, HIGHEST_MARK = 1, 10
 _MARK_TOKENS = 2048
+_LEAST_LOGP = math.log(1e-4)
+"""A judge whose labels are less likely than this is about to say something else, and their ratio is noise."""
 _MARKS = (re.compile(r"\[\[(-?\d+\.?\d*)\]\]"), re.compile(r"\[(\d+\.?\d*)\]"))
 
 
@@ -77,8 +79,10 @@ def _open(name: str, settings: EvalSettings) -> Responder:
         from fdpo_ds.evaluation.server import Endpoint, ServedModel
 
         endpoint = Endpoint(settings.judge_url, "JUDGE_API_KEY", settings)
-        endpoint.models()
-        return ServedModel(endpoint, name, stores, is_judge=True)
+        listed = endpoint.models()
+        # A server with one model may answer to any name.
+        loaded = listed.get(name) or (next(iter(listed.values())) if len(listed) == 1 else name)
+        return ServedModel(endpoint, name, loaded, stores, is_judge=True)
     try:
         files = find_model(name, ModelSettings(trust_remote_code=settings.trust_remote_code))
     except UserError as error:
@@ -99,7 +103,7 @@ def _choice(reply: Reply, labels: tuple[str, str]) -> Judgment:
     # Some servers spell a token with its leading space. The exact spelling goes first, as in AlpacaEval.
     for logps in (reply.top_logps, {token.strip(" ▁Ġ"): logp for token, logp in reversed(reply.top_logps.items())}):
         first, second = (logps.get(label, -math.inf) for label in labels)
-        if math.isfinite(best := max(first, second)) and not math.isnan(first + second):
+        if _LEAST_LOGP < (best := max(first, second)) < math.inf and not math.isnan(first + second):
             share = math.exp(first - best) / (math.exp(first - best) + math.exp(second - best))
             return Judgment(share, None, _mode("log-probs", reply), reply)
     said = reply.text.rpartition("</think>")[2].strip(" \t\r\n.*`\"'")

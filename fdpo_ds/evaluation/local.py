@@ -14,6 +14,7 @@ from fdpo_ds.evaluation.settings import GenerationSettings
 from fdpo_ds.evaluation.templates import defused
 from fdpo_ds.evaluation.workers import decode_everywhere
 from fdpo_ds.model.devices import dtype_on, visible_devices
+from fdpo_ds.model.families import context_limit
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.sampling import Draft
 from fdpo_ds.storage import hash_values
@@ -27,7 +28,9 @@ class LocalModel(Responder):
         self._files, self._settings, self._renderer = files, settings, Renderer(tokenizer)
         self._dtype = dtype_on(visible_devices()[0], settings.dtype)
         config = AutoConfig.from_pretrained(files.base, trust_remote_code=files.settings.trust_remote_code)
-        self._context = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+        self._context = (
+            context_limit(config) or getattr(config.get_text_config(), "max_position_embeddings", 0) or 2**31
+        )
         has_own = (files.base / "generation_config.json").exists()
         stated = (GenerationConfig.from_pretrained(files.base) if has_own else config.get_text_config()).eos_token_id
         self._end_tokens = set(stated if isinstance(stated, list) else [stated]) - {None}
@@ -43,7 +46,7 @@ class LocalModel(Responder):
             if len(prompt) >= self._context:
                 yield request, Reply(failure=f"the prompt is longer than the model's {self._context:,} tokens")
                 continue
-            room, watched = self._context - len(prompt), list(map(self._label_token, request.labels))
+            room, watched = self._context - len(prompt), list(map(self._spellings, request.labels))
             sampling = request.temperature, request.top_p, request.seed or 0
             drafts.append(Draft(index, prompt, min(request.max_tokens, room), *sampling, watched))
         for draft in (
@@ -65,8 +68,11 @@ class LocalModel(Responder):
     def _render(self, messages: Messages) -> str:
         return self._renderer.prompt(messages, {})
 
-    def _label_token(self, label: str) -> int:
-        return self.tokenizer(label, add_special_tokens=False).input_ids[-1]
+    def _spellings(self, label: str) -> list[int]:
+        """With and without a leading space. SentencePiece adds one to a text's start, and none after a line break."""
+        return list(
+            {self.tokenizer(start + label, add_special_tokens=False).input_ids[-1] for start in ("", " ", "\n")}
+        )
 
 
 class LocalJudge(LocalModel):

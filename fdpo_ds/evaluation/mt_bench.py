@@ -101,7 +101,7 @@ class MtBench(Benchmark):
         yield from map(self._converse, self._subjects)
 
     def _converse(self, subject: Subject) -> Outcome:
-        sampling, fixed = self.answerer.protocol(_MAX_NEW_TOKENS, "FastChat's"), self._settings.temperature
+        sampling, fixed = self.answerer.protocol(_MAX_NEW_TOKENS, "by category"), self._settings.temperature
         temperatures = [
             _FASTCHAT_TEMPERATURES.get(question.category, 0) if fixed is None else fixed for question in self._questions
         ]

@@ -18,6 +18,7 @@ _OPENAI = "https://api.openai.com/v1"
 _TOP_LOGPROBS = 5
 _TRIES_IF_MALFORMED = 3
 _MOST_FAILURES_IN_A_ROW = 8
+_BAD_REQUESTS = ("HTTP 400", "HTTP 413", "HTTP 422")
 _SIGNS_OF_REFUSAL = {
     "logprobs": r"log_?probs",
     "temperature": r"temperature",
@@ -49,9 +50,16 @@ class Endpoint:
     def models(self) -> dict[str, str]:
         """The listed names, each with the path that vLLM loaded it from. Listing is free, and tests the key."""
         try:
-            listing = self.client.with_options(max_retries=1).models.list()
-            return {model.id: str(getattr(model, "root", model.id)) for model in listing.data}
-        except (openai.APIConnectionError, openai.AuthenticationError) as error:
+            listing = self.client.with_options(max_retries=2).models.list()
+            return {model.id: str(getattr(model, "root", None) or model.id) for model in listing.data}
+        except (
+            openai.APIConnectionError,
+            openai.AuthenticationError,
+            openai.RateLimitError,
+            openai.InternalServerError,
+        ) as error:
+            if getattr(error, "status_code", None) == 501:
+                return {}
             raise self.fatal(error) from None
         except (openai.APIError, ValueError, TypeError, AttributeError):
             return {}
@@ -74,8 +82,9 @@ class Endpoint:
 
 
 class ServedModel(Responder):
-    def __init__(self, endpoint: Endpoint, name: str, stores: Path, is_judge: bool) -> None:
-        self.name, self.identity = name, hash_values(endpoint.url, name)
+    def __init__(self, endpoint: Endpoint, name: str, weights: str, stores: Path, is_judge: bool) -> None:
+        """`weights` is all that is known of what the name stands for."""
+        self.name, self.identity = name, hash_values(endpoint.url, name, weights)
         self.store = Store(stores / self.identity)
         self._endpoint = endpoint
         # An answer at another temperature is a wrong answer, while a judge's mode is named in the result.
@@ -90,7 +99,8 @@ class ServedModel(Responder):
                 futures = {pool.submit(self._reply, request): request for request in wave}
                 for future in as_completed(futures):
                     request, reply = futures[future], future.result()
-                    failures = 0 if request.key in self.store.replies else failures + 1
+                    is_alive = request.key in self.store.replies or str(reply.failure).startswith(_BAD_REQUESTS)
+                    failures = 0 if is_alive else failures + 1
                     if failures >= _MOST_FAILURES_IN_A_ROW:
                         raise UserError(
                             f"{self._endpoint.url} failed {failures} requests in a row ({reply.failure}). Check the "
@@ -155,7 +165,7 @@ class ServedModel(Responder):
         else:
             choice = client.completions.create(model=self.name, prompt=prompt, **fields).choices[0]
             text, is_refusal = choice.text, False
-        if not isinstance(text, str):
-            raise TypeError
+        if not isinstance(text, str) or choice.finish_reason in ("abort", "error"):
+            raise ValueError("not a whole reply")
         failure = "refused" if is_refusal or choice.finish_reason == "content_filter" else None
         return Reply(text, choice.finish_reason == "length", top_logps, sorted(refused), failure)

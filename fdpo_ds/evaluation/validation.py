@@ -8,6 +8,7 @@ import numpy as np
 
 from fdpo_ds.data.layouts import Comparison
 from fdpo_ds.data.messages import turn
+from fdpo_ds.data.settings import TokenSettings
 from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.answers import Answerer
 from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, json_lines
@@ -105,14 +106,13 @@ class Validation(Benchmark):
         (rival,) = candidates
         if not rival.run:
             return rival, {"against": rival.name, "opponent": rival.location}
-        is_fixed = not is_by_epoch and rival.epoch != subject.epoch
-        label = rival.run_settings["divergence"] + f" at epoch {rival.epoch:.3g}" * is_fixed
+        label = rival.run_settings["divergence"] + f" at epoch {rival.epoch:.3g}" * (not is_by_epoch)
         return rival, {"against": label, "opponent": hash_values(rival.record["identity"] | {"seed": None})}
 
     def _answers(self, subject: Subject, data: HeldOut, settings: ValidationSettings) -> list[Reply]:
         comparisons = data.comparisons(settings)
         prompts: list[Prompt] = list(prompt_tokens(comparisons, subject.tokenizer, settings.max_length))
-        if self.answerer.served_name(subject) and not subject.run_settings.get("chat_template_path"):
+        if self.answerer.served_name(subject) and not (subject.like or subject).run_settings.get("chat_template_path"):
             # Not every server takes token ids, so they are only sent where the text would be read differently.
             whole = prompt_tokens(comparisons, subject.tokenizer, 2**31)
             prompts = [
@@ -130,7 +130,7 @@ class Validation(Benchmark):
         answers = [reply.text.strip() for reply in replies]
         metrics |= {"avg_length": np.mean(list(map(len, answers)))} | cut_share(replies)
         protocol = self._sampling | {"prompts": len(prompts), "prompts_hash": hash_values(sorted(prompts))}
-        protocol |= self._settings.given_for(ObjectiveSettings)
+        protocol |= self._settings.given_for(ObjectiveSettings) | self._settings.given_for(TokenSettings)
         rows: list[dict[str, Any]] = [
             {"row": row, "prompt": prompt, "answer": answer, "is_cut": reply.is_cut}
             for row, prompt, answer, reply in zip(data.records, prompts, answers, replies, strict=True)

@@ -1,13 +1,16 @@
 """Generation in batches. Packed families get continuous batching: no padding, and no work on finished sequences."""
 
+import math
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import one_hot, pad
 from transformers import AttentionInterface, GenerationConfig, LogitsProcessorList
 
@@ -16,7 +19,7 @@ from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.model.attention import attend, packed_attention
 from fdpo_ds.model.cpu_bfloat16 import fast_products
 from fdpo_ds.model.devices import free_memory
-from fdpo_ds.model.families import causal_lm, obstacle_to_packing
+from fdpo_ds.model.families import causal_lm, context_limit, obstacle_to_packing
 from fdpo_ds.model.footprint import Footprint
 from fdpo_ds.model.overrides import applied
 from fdpo_ds.model.sampling import Draft, extend
@@ -38,7 +41,8 @@ def decode(
     longest = max(len(draft.prompt) + draft.max_new_tokens for draft in drafts)
     size = min(len(drafts), batch_size or _fitting_batch(model, longest))
     if obstacle_to_packing(model):
-        while batch := [waiting.popleft() for _ in range(min(size, len(waiting)))]:
+        while waiting:
+            batch = _padded_batch(waiting, size, context_limit(causal_lm(model).config))
             yield from _decode_padded(model, batch, end_tokens)
         return
     slots = _Slots(model, size, end_tokens)
@@ -49,6 +53,20 @@ def decode(
         else:
             slots.step()
         yield from slots.release()
+
+
+def any_shape_attention() -> AbstractContextManager[None]:
+    """Without cuDNN's kernel, which torch prefers on recent GPUs: it is built anew for each shape, so at each step."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def _padded_batch(waiting: deque[Draft], size: int, context: int | None) -> list[Draft]:
+    """Finished rows keep advancing with the others, and must not run past the last position."""
+    batch = [waiting.popleft()]
+    room = context - len(batch[0].prompt) if context else math.inf
+    while waiting and len(batch) < size and waiting[0].max_new_tokens <= room:
+        batch.append(waiting.popleft())
+    return batch
 
 
 def _fitting_batch(model: Any, length: int) -> int:
@@ -151,7 +169,7 @@ class _Slots:
 
     @torch.inference_mode()
     def _forward(self, drafts: list[Draft], tokens: Tensor, layout: _Pass, predictors: Tensor) -> None:
-        with fast_products(self._device, self._model.dtype), applied(self._overrides):
+        with fast_products(self._device, self._model.dtype), any_shape_attention(), applied(self._overrides):
             output = self._model(
                 input_ids=tokens[None],
                 position_ids=layout.positions[None],
@@ -178,7 +196,8 @@ def _decode_padded(model: Any, drafts: list[Draft], end_tokens: Collection[int])
 
     # The model's own defaults, such as a repetition penalty, would change the logits first.
     plain = GenerationConfig(eos_token_id=end, pad_token_id=end)
-    with fast_products(model.device, model.dtype), applied([(causal_lm(model), "generation_config", plain)]):
+    defaults = applied([(causal_lm(model), "generation_config", plain)])
+    with fast_products(model.device, model.dtype), any_shape_attention(), defaults:
         causal_lm(model).generate(
             input_ids=inputs.to(model.device),
             attention_mask=mask.long().to(model.device),

@@ -20,8 +20,8 @@ class Draft:
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
-    watched: Sequence[int] = ()
-    """Tokens whose log-probs at the first step are wanted."""
+    watched: Sequence[list[int]] = ()
+    """Sets of tokens. Each set's log-prob at the first step is wanted."""
     tokens: list[int] = field(default_factory=list)
     watched_logps: list[float] = field(default_factory=list)
     has_stopped: bool = False
@@ -40,7 +40,7 @@ def extend(drafts: Sequence[Draft], logits: Tensor, end_tokens: Collection[int])
     logits = logits.float()
     for draft, line in zip(drafts, logits, strict=True):
         if draft.watched and not draft.tokens:
-            draft.watched_logps = line.log_softmax(0)[list(draft.watched)].tolist()
+            draft.watched_logps = [line.log_softmax(0)[tokens].logsumexp(0).item() for tokens in draft.watched]
     tokens = _choose(drafts, logits).tolist()
     if min(tokens) < 0:
         raise UserError("The model gives logits that are not finite. Check its weights.")

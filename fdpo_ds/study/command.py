@@ -11,7 +11,7 @@ from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.command import check_ahead, evaluate
 from fdpo_ds.storage import atomically, hash_values
 from fdpo_ds.study import slurm
-from fdpo_ds.study.plan import Plan, make_plan
+from fdpo_ds.study.plan import Plan, Task, make_plan
 from fdpo_ds.study.settings import StudySettings
 from fdpo_ds.tracking import comparison
 from fdpo_ds.tracking.report import write_report
@@ -28,7 +28,7 @@ def study(settings: StudySettings) -> None:
         raise UserError(f"{plan.folder} is a single run's folder. Choose another --output_dir.")
     for task in plan.tasks:
         task.check_unchanged()
-    tasks = plan.unfinished
+    tasks = [task for task in plan.tasks if not task.is_finished]
     log.info("%d runs in %s, of which %d are still to train.", len(plan.tasks), plan.folder, len(tasks))
     for evaluation in plan.evaluations:
         check_ahead(evaluation, max(task.settings.num_train_epochs for task in plan.tasks))
@@ -39,34 +39,40 @@ def study(settings: StudySettings) -> None:
     parent = _mlflow_parent(plan)
     own = [task.settings.model_dump(mode="json", exclude_unset=True) | {"mlflow_parent_run": parent} for task in tasks]
     closing = settings.model_dump(mode="json", exclude_unset=True, exclude={"study", "slurm", "sbatch_options"})
+    closing["output_dir"] = str(plan.folder)
     # By content, so that jobs in the queue keep their settings if the study is changed and submitted again.
-    folder = plan.folder / "configs" / hash_values(own, closing)[:8]
+    folder = plan.folder / "configs" / hash_values(own, closing, plan.whole_file)[:8]
     configs = [_write_config(folder / f"{number}.yaml", values) for number, values in enumerate(own)]
     by_reference = {task.reference_key: config for task, config in zip(tasks, configs, strict=True)}
     scored = {task.reference_key for task in plan.tasks if task.has_begun}
     references = [config for key, config in by_reference.items() if key not in scored]
     if settings.slurm:
-        closing_config = _write_config(folder / "study.yaml", closing)
-        slurm.submit(references, configs, closing_config, settings.study, settings.sbatch_options)
+        last = [_write_config(folder / "study.yaml", plan.whole_file), _write_config(folder / "flags.yaml", closing)]
+        slurm.submit(references, configs, [last[0], "--config", last[1]], plan.folder / "logs", settings)
         return
 
     if tasks:
-        _train(plan, references, configs, settings.parallel)
-    for evaluation in plan.evaluations:
-        evaluate(evaluation)
+        _train(tasks, references, configs, settings.parallel)
+    try:
+        for evaluation in plan.evaluations:
+            evaluate(evaluation)
+    except UserError:
+        # The days of training are worth a report, whatever the judge did.
+        _report(plan, parent)
+        raise
     _report(plan, parent)
 
 
-def _train(plan: Plan, references: list[Path], configs: list[Path], parallel: int) -> None:
+def _train(tasks: list[Task], references: list[Path], configs: list[Path], parallel: int) -> None:
     from fdpo_ds.study import local
 
     for config in references:
         local.score_reference(config)
-    if failures := local.train_all(plan.unfinished, configs, parallel):
+    if failures := local.train_all(tasks, configs, parallel):
         name, reason = next(iter(failures.items()))
         raise UserError(
-            f"{len(failures)} of {len(plan.tasks)} runs failed, such as {name}: {reason} The same command tries them "
-            f"again. `fdpo report {plan.folder}` shows what there is."
+            f"{len(failures)} of {len(tasks)} runs failed, such as {name}: {reason} The same command tries them "
+            f"again. `fdpo report {tasks[0].folder.parent}` shows what there is."
         )
 
 
@@ -93,6 +99,8 @@ def _report(plan: Plan, parent: str | None) -> None:
     groups = comparison.group_runs(runs)
     for table in (comparison.displacement_table(groups), comparison.monotone_table(groups)):
         print(f"\n{table.as_text()}" * bool(table.rows))
+    for caution in comparison.cautions(runs):
+        log.warning(caution)
     page = write_report(runs, plan.folder / "report")
     if parent:
         from fdpo_ds.tracking.mlflow_store import finish_parent

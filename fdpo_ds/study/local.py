@@ -1,11 +1,13 @@
 """Training a study's runs on this machine, each in a process of its own."""
 
-import logging
+import ctypes
 import os
 import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
@@ -16,9 +18,8 @@ from fdpo_ds.model.devices import visible_devices
 from fdpo_ds.study.plan import Task
 from fdpo_ds.tracking.runs import read_record
 
-log = logging.getLogger(__name__)
-
 _POLL_SECONDS = 0.5
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Lane:
@@ -26,7 +27,7 @@ class Lane:
 
     def __init__(self, number: int, lanes: int) -> None:
         devices = visible_devices()
-        self._ranks, self._environment = 1, dict(os.environ)
+        self._ranks, self._environment = 1, {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600", **os.environ}
         if devices[0].type == "cuda":
             if lanes > len(devices):
                 raise UserError(f"--parallel {lanes} is more than the {len(devices)} GPUs here. Lower it.")
@@ -48,10 +49,17 @@ class Lane:
             str(config),
             *flags,
         ]
-        if output is None:
-            return subprocess.Popen(command, env=self._environment)
-        with output.open("a") as stream:
-            return subprocess.Popen(command, env=self._environment, stdout=stream, stderr=stream)
+        # Ctrl-C, and this process's end however it comes, reach the run only as the signal to save and stop.
+        tie_to_parent = partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+        with output.open("a") if output else nullcontext() as stream:
+            return subprocess.Popen(
+                command,
+                env=self._environment,
+                stdout=stream,
+                stderr=stream,
+                start_new_session=True,
+                preexec_fn=tie_to_parent,
+            )
 
 
 def score_reference(config: Path) -> None:
@@ -66,9 +74,8 @@ def score_reference(config: Path) -> None:
 
 def train_all(tasks: list[Task], configs: list[Path], parallel: int) -> dict[str, str]:
     """One run's failure does not stop the others. Returns why each one failed, by its name."""
-    lanes = min(parallel, len(tasks))
-    free, waiting = [Lane(number, lanes) for number in range(lanes)], list(zip(tasks, configs, strict=True))
-    running: dict[subprocess.Popen[bytes], tuple[Task, Lane]] = {}
+    free, waiting = [Lane(number, parallel) for number in range(parallel)], list(zip(tasks, configs, strict=True))
+    running: dict[subprocess.Popen[bytes], tuple[Task, Lane, int]] = {}
     failures = {}
     form = "{l_bar}{bar}| {n:.2f}/{total} runs, {remaining} left"
     bar = tqdm(desc="Training", total=len(tasks), initial=sum(map(_share_done, tasks)), bar_format=form, smoothing=0)
@@ -78,15 +85,16 @@ def train_all(tasks: list[Task], configs: list[Path], parallel: int) -> dict[str
                 (task, config), lane = waiting.pop(0), free.pop()
                 _log_of(task).parent.mkdir(exist_ok=True)
                 bar.write(f"Started {task.folder.name}. Its output is in {_log_of(task)}.")
-                running[lane.start(config, output=_log_of(task))] = task, lane
+                logged = _log_of(task).stat().st_size if _log_of(task).exists() else 0
+                running[lane.start(config, output=_log_of(task))] = task, lane, logged
             _pause(list(running))
             if progress := sum(map(_share_done, tasks)) - bar.n:
                 bar.update(progress)
             for process in [process for process in running if process.poll() is not None]:
-                task, lane = running.pop(process)
+                task, lane, logged = running.pop(process)
                 free.append(lane)
                 if process.returncode:
-                    failures[task.folder.name] = _reason(task, process.returncode)
+                    failures[task.folder.name] = _reason(task, process.returncode, logged)
                     bar.write(f"{task.folder.name} failed: {failures[task.folder.name]}")
     return failures
 
@@ -119,7 +127,7 @@ def _share_done(task: Task) -> float:
         return 0
 
 
-def _reason(task: Task, code: int) -> str:
-    lines = _log_of(task).read_text(errors="replace").rpartition("Training ")[2].splitlines()
-    said = next((line.partition("Error: ")[2] for line in reversed(lines) if line.startswith("Error: ")), None)
-    return said if said and code in (1, 2) else f"exit code {code}. See {_log_of(task)}."
+def _reason(task: Task, code: int, logged_before: int) -> str:
+    lines = _log_of(task).read_bytes()[logged_before:].decode(errors="replace").splitlines()
+    said = (line.removeprefix("Error: ") for line in lines if line.startswith("Error: "))
+    return next(said, f"exit code {code}. See {_log_of(task)}.")

@@ -14,13 +14,15 @@ from fdpo_ds.data.settings import DataSettings, HoldoutSettings
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.errors import UserError, suggestion
-from fdpo_ds.evaluation.settings import BENCHMARKS, EvalSettings, JudgeSettings
+from fdpo_ds.evaluation.settings import BENCHMARKS, BenchmarkFileSettings, EvalSettings, JudgeSettings
 from fdpo_ds.flags import read_recipe
 from fdpo_ds.model.settings import LoadingSettings, ScoringSettings
 from fdpo_ds.schema import Settings
 from fdpo_ds.storage import file_name, hash_values
 from fdpo_ds.study.settings import StudySettings
+from fdpo_ds.tracking.folder import has_checkpoint, is_finished
 from fdpo_ds.tracking.runs import read_record
+from fdpo_ds.trl_config import is_trl_config
 
 MOST_RUNS = 1000
 _OF_THE_STUDY = ("output_dir", "dry_run", "reference_only", "mlflow_parent_run")
@@ -48,11 +50,11 @@ class Task:
 
     @property
     def is_finished(self) -> bool:
-        return (self.folder / "final").exists()
+        return is_finished(self.folder)
 
     @property
     def has_begun(self) -> bool:
-        return self.is_finished or any(self.folder.glob("checkpoints/step-*"))
+        return self.is_finished or has_checkpoint(self.folder)
 
     @property
     def reference_key(self) -> str:
@@ -80,10 +82,8 @@ class Plan:
     folder: Path
     tasks: list[Task]
     evaluations: list[EvalSettings]
-
-    @property
-    def unfinished(self) -> list[Task]:
-        return [task for task in self.tasks if not task.is_finished]
+    whole_file: dict[str, Any]
+    """The study's file with its recipe written in, for a job that must not see later edits."""
 
 
 def make_plan(settings: StudySettings) -> Plan:
@@ -96,22 +96,28 @@ def make_plan(settings: StudySettings) -> Plan:
     if file.config:
         beside = path.parent / file.config
         base = read_recipe(beside if beside.is_file() else shipped.find(file.config, "recipes"))
-    train, grid, changes = base | file.train, dict(file.grid), settings.given_for(JudgeSettings)
-    changes |= {"data_dir": settings.data_dir} if settings.data_dir else {}
+        base.pop("output_dir", None)
+    train, grid, entries = base | file.train, dict(file.grid), [dict(entry) for entry in file.evaluations]
+    if is_trl_config(train):
+        raise UserError(f"{path}: a study takes no keys of TRL's. `fdpo train --dry_run` prints what they amount to.")
+    whole_file = {"train": dict(train), "grid": file.grid, "evaluations": file.evaluations}
+    changes = settings.given_for(JudgeSettings) | settings.given_for(BenchmarkFileSettings)
     of_evaluations = {name for kind in BENCHMARKS.values() for name in kind.model_fields}
     for name, value in map(_assignment, settings.set):
         is_of_evaluations = name in of_evaluations and name not in TrainSettings.model_fields
         (grid if name in grid else changes if is_of_evaluations else train)[name] = value
+        for entry in entries:
+            entry |= {name: value} if name in entry and name not in grid else {}
 
     folder = settings.output_dir or Path("runs", path.stem)
     tasks = _tasks(train, grid, folder, f"{path}: ")
     shared = {name: train[name] for name in _SHARED_WITH_EVALUATIONS if name in train}
     evaluations = [
         evaluation
-        for number, entry in enumerate(file.evaluations, 1)
+        for number, entry in enumerate(entries, 1)
         for evaluation in _evaluations(shared | entry, changes, tasks, folder, f"{path}, evaluation {number}: ")
     ]
-    return Plan(folder, tasks, evaluations)
+    return Plan(folder, tasks, evaluations, whole_file)
 
 
 def _assignment(text: str) -> tuple[str, Any]:
@@ -164,18 +170,25 @@ def _evaluations(
     matches = [{"models": [task.folder for task in tasks]}]
     if isinstance(against, dict):
         # Without a judge, a match would only repeat the plain validation.
-        matches = _head_to_head(tasks, against, origin) * bool(entry.get("judge"))
+        matches = _head_to_head(tasks, against, origin) if entry.get("judge") else []
     evaluations: list[EvalSettings] = []
     for match in matches:
         settings = kind.parse(entry | match, origin)
-        shortest = min(
-            (task.settings.num_train_epochs for task in tasks if task.settings.max_steps < 1), default=math.inf
-        )
-        if late := [epoch for epoch in settings.epochs if epoch.isdecimal() and int(epoch) > shortest]:
-            raise UserError(f"{origin}there will be no epoch {late[0]}. Change epochs or num_train_epochs.")
+        _check_possible(settings, tasks, origin)
         place = folder / "evaluations" / f"{name}-{hash_values(settings.given())[:6]}"
         evaluations.append(settings.with_defaults(output_dir=place))
     return evaluations
+
+
+def _check_possible(settings: EvalSettings, tasks: list[Task], origin: str) -> None:
+    """Or it would show only after all the training."""
+    last = max((int(epoch) for epoch in settings.epochs if epoch.isdecimal()), default=0)
+    for own in (task.settings for task in tasks):
+        if last > (0 if own.max_steps > 0 else own.num_train_epochs):
+            raise UserError(f"{origin}there may be no epoch {last}. Set epochs to final, or train for longer.")
+        has_prompts = own.validation_size or own.validation_split or getattr(settings, "dataset_test_split", None)
+        if settings.benchmark == "validation" and not has_prompts:
+            raise UserError(f"{origin}no data is held out. Set dataset_test_split, or validation_size for training.")
 
 
 def _head_to_head(tasks: list[Task], against: dict[str, Any], origin: str) -> list[dict[str, Any]]:

@@ -18,7 +18,7 @@ class StudySettings(BenchmarkFileSettings, JudgeSettings):
     set: Words = Field([])
     """NAME=VALUE, to change the file: a line of its grid, else a training setting, else one of its evaluations'."""
     parallel: int = Field(1, gt=0)
-    """Runs at a time on this machine. They divide its GPUs, or its cores, among them."""
+    """Runs at a time, which divide this machine's GPUs or cores. With slurm, a limit on the array, if given."""
     slurm: bool = False
     """Submit the reference pass, an array of the runs, and the evaluations as Slurm jobs."""
     sbatch_options: str = ""

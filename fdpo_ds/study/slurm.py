@@ -7,40 +7,57 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from fdpo_ds.errors import UserError
 from fdpo_ds.shipped import SLURM_SCRIPT
+from fdpo_ds.study.settings import StudySettings
 
 log = logging.getLogger(__name__)
 
 
-def submit(references: list[Path], configs: list[Path], closing_config: Path, study: Path, options: str) -> None:
-    """`configs` are named 0.yaml, 1.yaml and so on."""
+def submit(
+    references: list[Path], configs: list[Path], closing: list[Any], logs: Path, settings: StudySettings
+) -> None:
+    """`configs` are named 0.yaml, 1.yaml and so on. `closing` is what the last job passes to `fdpo study`."""
     if not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Submit from a login node, or leave out --slurm.")
-    logs = closing_config.parents[2] / "logs"
+    try:
+        options = shlex.split(settings.sbatch_options)
+    except ValueError as error:
+        raise UserError(f"--sbatch_options: {error}. Quote them as for a shell.") from None
     logs.mkdir(exist_ok=True)
+    _refuse_if_queued(logs / "jobs")
     jobs: list[str] = []
 
-    def sbatch(name: str, after: list[str], *words: object) -> str:
+    def sbatch(name: str, after: list[str], *words: object, number: str = "%j") -> str:
         dependency = [f"--dependency=afterok:{':'.join(after)}", "--kill-on-invalid-dep=yes"] * bool(after)
-        own = [f"--job-name=fdpo-{name}", f"--output={str(logs).replace('%', '%%')}/{name}-%j.log", *dependency]
+        own = [f"--job-name=fdpo-{name}", f"--output={str(logs).replace('%', '%%')}/{name}-{number}.log"]
         # The jobs run the installation that submits them.
         environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        command = ["sbatch", "--parsable", *own, *shlex.split(options), *map(str, words)]
+        command = ["sbatch", "--parsable", *own, *options, *dependency, *map(str, words)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode:
             if jobs:
                 subprocess.run(["scancel", *jobs])
             raise UserError(f"sbatch refused the {name} job: {' '.join(done.stderr.split())} Check --sbatch_options.")
         jobs.append(done.stdout.strip().partition(";")[0])
+        (logs / "jobs").write_text(" ".join(jobs))
         log.info("Submitted the %s job as %s.", name, jobs[-1])
         return jobs[-1]
 
     after = [sbatch("reference", [], SLURM_SCRIPT, "--config", config, "--reference_only") for config in references]
     if configs:
-        array = f"--array=0-{len(configs) - 1}"
-        after = [sbatch("train", after, array, SLURM_SCRIPT, "--config", configs[0].with_name("%a.yaml"))]
-    closing = shlex.join([sys.executable, "-m", "fdpo_ds", "study", str(study), "--config", str(closing_config)])
-    sbatch("report", after, "--nodes=1", f"--wrap=exec {closing}")
+        array = f"--array=0-{len(configs) - 1}" + f"%{settings.parallel}" * ("parallel" in settings.model_fields_set)
+        config = configs[0].with_name("%a.yaml")
+        after = [sbatch("train", after, array, SLURM_SCRIPT, "--config", config, number="%A_%a")]
+    command = shlex.join([sys.executable, "-m", "fdpo_ds", "study", *map(str, closing)])
+    sbatch("report", after, "--nodes=1", f"--wrap=exec {command}")
     log.info("Their output goes to %s. If one ends early, the same command submits what is left.", logs)
+
+
+def _refuse_if_queued(earlier: Path) -> None:
+    if earlier.exists():
+        queue = subprocess.run(["squeue", "--me", "--noheader", "--format=%F"], capture_output=True, text=True)
+        if live := " ".join(sorted(set(queue.stdout.split()) & set(earlier.read_text().split()))):
+            raise UserError(f"This study's jobs are still in the queue. Wait for them, or `scancel {live}`.")

@@ -15,14 +15,22 @@ from fdpo_ds.tracking.runs import RECORDS, read_record
 log = logging.getLogger(__name__)
 
 
+def is_finished(folder: Path) -> bool:
+    return (folder / "final").exists()
+
+
+def has_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("checkpoints/step-*"))
+
+
 def default_output_dir(recipe: dict[str, Any]) -> Path:
     """The same command gets the same folder until its run has finished, so that it resumes."""
     stem = f"runs/{re.sub(r'[^A-Za-z0-9_]+', '-', recipe['divergence'])[:40]}-{hash_values(recipe)[:8]}"
-    return next(path for n in count(1) if not ((path := Path(stem if n == 1 else f"{stem}-{n}")) / "final").exists())
+    return next(path for n in count(1) if not is_finished(path := Path(stem if n == 1 else f"{stem}-{n}")))
 
 
 def check_usable(folder: Path) -> None:
-    if (folder / "final").exists():
+    if is_finished(folder):
         raise UserError(f"{folder} holds a finished run, which is never overwritten. Choose another --output_dir.")
     if not (folder / "run.json").exists() and (taken := _outputs(folder) + list(folder.glob("checkpoints"))):
         raise UserError(f"{taken[0]} is not from a run of fdpo_ds, and would be replaced. Choose another --output_dir.")
@@ -41,7 +49,7 @@ def differences(folder: Path, identity: dict[str, Any]) -> list[str]:
 
 
 def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
-    if any(folder.glob("checkpoints/step-*")) and (changes := differences(folder, identity)):
+    if has_checkpoint(folder) and (changes := differences(folder, identity)):
         raise UserError(
             f"{folder} holds checkpoints of a run that differs from this one: {'; '.join(changes)}. "
             "Undo that to continue it, or choose another --output_dir."

@@ -15,6 +15,7 @@ from mlflow.data.code_dataset_source import CodeDatasetSource
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 
 from fdpo_ds.errors import UserError
+from fdpo_ds.tracking.folder import is_finished
 from fdpo_ds.tracking.mlflow_store import connect, database, ensure_run, failure, short_name
 from fdpo_ds.tracking.results import Result, result_files
 from fdpo_ds.tracking.runs import RECORDS, read_record, write_record
@@ -201,7 +202,7 @@ def sync(settings: SyncSettings) -> None:
         record = read_record(folder)
         write_record(folder, record | {"mlflow_run_id": ensure_run(record, folder)})
         try:
-            Mirror(folder).push("FINISHED" if (folder / "final").exists() else "KILLED")
+            Mirror(folder).push("FINISHED" if is_finished(folder) else "KILLED")
         except Exception as error:
             raise UserError(failure(f"take {folder}", error, "Check MLFLOW_TRACKING_URI.")) from None
         log.info("MLflow has all of %s.", folder)

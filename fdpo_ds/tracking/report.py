@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from base64 import b64encode
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
@@ -11,6 +12,7 @@ from fdpo_ds.errors import UserError
 from fdpo_ds.objective.divergences import generator_formula
 from fdpo_ds.storage import atomically
 from fdpo_ds.tracking import comparison, figures, plotting, result_figures, result_tables
+from fdpo_ds.tracking.results import Result, results_in
 from fdpo_ds.tracking.runs import Run, run_folders
 from fdpo_ds.tracking.settings import ReportSettings
 
@@ -25,15 +27,15 @@ _OF_SNAPSHOTS = {
 _OF_RESULTS = {"figure2_win_rates": result_figures.head_to_head, "figure5_categories": result_figures.radar}
 
 
-def write_report(runs: list[Run], folder: Path) -> Path:
+def write_report(runs: list[Run], folder: Path, others: Sequence[Result] = ()) -> Path:
+    """`others` are results of models that are no run's, such as the reference."""
     groups = comparison.group_runs(runs)
     tracked = [group for group in groups if group.snapshots]
     # Tracked groups come first, so that a group has one colour in every figure.
     groups = tracked + [group for group in groups if not group.snapshots]
-    labels = [group.label for group in groups]
-    series = result_tables.in_series(
-        (group.label, result) for group in groups for run in group.runs for result in run.evaluations
-    )
+    labelled = [(group.label, result) for group in groups for run in group.runs for result in run.evaluations]
+    series = result_tables.in_series(labelled + [(result.model, result) for result in others])
+    labels = [group.label for group in groups] + [result.model for result in others]
     with plotting.style():
         pictures = {"curves": plotting.save(figures.curves(groups), folder / "curves")}
         for name, draw in _OF_SNAPSHOTS.items() if tracked else ():
@@ -94,13 +96,17 @@ def find_runs(names: list[str], downloads: Path) -> list[Run]:
 
 
 def report(settings: ReportSettings) -> None:
+    evaluated = [name for name in settings.runs if Path(name, "results.json").exists() and not run_folders(Path(name))]
+    others = [result for name in evaluated for result in results_in(Path(name))]
+    if evaluated == settings.runs:
+        raise UserError(f"{evaluated[0]} is an evaluation's output. Give at least one run's folder too.")
     with tempfile.TemporaryDirectory() as downloads:
-        runs = find_runs(settings.runs, Path(downloads))
+        runs = find_runs([name for name in settings.runs if name not in evaluated], Path(downloads))
     is_one_folder = len(settings.runs) == 1 and Path(settings.runs[0]).is_dir()
     folder = settings.output_dir or Path(settings.runs[0] if is_one_folder else ".") / "report"
     for caution in comparison.cautions(runs):
         log.warning(caution)
     try:
-        log.info("Wrote %s, with its figures beside it.", write_report(runs, folder))
+        log.info("Wrote %s, with its figures beside it.", write_report(runs, folder, others))
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir.") from None

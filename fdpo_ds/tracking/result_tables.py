@@ -64,6 +64,7 @@ def caption(result: Result) -> str:
     parts.append(f"{protocol['prompts']:,} prompts")
     if "temperature" in protocol:
         parts.append("temperature {temperature}, up to {max_new_tokens:,} tokens, seed {seed}".format_map(protocol))
+    parts += ["answers from a server"] * (protocol.get("generator") == "a server")
     parts.append("judged by {judge} ({judge_mode})".format_map(protocol) if "judge" in protocol else "no judge")
     if protocol.get("altered_files"):
         parts.append(f"not the original {' or '.join(protocol['altered_files'])}")

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.errors import UserError, first_line
 from fdpo_ds.storage import atomically, file_name, hash_values
 
 RESULT_VERSION = 1
@@ -25,9 +25,12 @@ class Result:
 
     @classmethod
     def read(cls, file: Path) -> "Result":
-        stored = json.loads(file.read_text())
+        return cls.from_json(json.loads(file.read_text()))
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Result":
         if stored.pop("format") > RESULT_VERSION:
-            raise UserError(f"{file} was written by a later fdpo_ds. Upgrade to read it.")
+            raise UserError("A result was written by a later fdpo_ds. Upgrade to read it")
         header = {field.name: stored.pop(field.name) for field in fields(cls) if field.name != "metrics"}
         return cls(**header, metrics=stored)
 
@@ -39,7 +42,8 @@ class Result:
 
     @property
     def key(self) -> str:
-        return f"{self.benchmark}-{hash_values(self.protocol)[:12]}"
+        # The mode follows from the judge, and is unknown where every answer tied without a call.
+        return f"{self.benchmark}-{hash_values(self.protocol | {'judge_mode': None})[:12]}"
 
     def file_under(self, run: Path) -> None:
         file, text = run / FOLDER / f"step-{self.step}" / f"{self.key}.json", as_text(self.as_json())
@@ -48,10 +52,10 @@ class Result:
                 draft.write_text(text)
 
     def named_metrics(self) -> dict[str, float]:
-        """For MLflow, where another judge or opponent must not continue the same curve."""
+        """For MLflow, where another protocol must not continue the same curve."""
         against = f"vs {self.protocol['against']}" if "against" in self.protocol else None
         prefix = "/".join([self.benchmark, *map(file_name, filter(None, [against, self.protocol.get("judge")]))])
-        return {f"{prefix}/{name}": value for name, value in self.metrics.items() if value is not None}
+        return {f"{prefix}/{self.key[-4:]}/{name}": value for name, value in self.metrics.items() if value is not None}
 
 
 def result_files(run: Path) -> list[Path]:
@@ -60,3 +64,14 @@ def result_files(run: Path) -> list[Path]:
 
 def as_text(value: object) -> str:
     return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
+def results_in(folder: Path) -> list[Result]:
+    """Those in an evaluation's output folder that are not of a run's model."""
+    file = folder / "results.json"
+    try:
+        stored = json.loads(file.read_text())
+        results = map(Result.from_json, stored.get("results", [stored]))
+        return [result for result in results if result.step is None]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{file} is not a result of `fdpo eval`: {first_line(error)}") from None

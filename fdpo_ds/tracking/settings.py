@@ -34,7 +34,7 @@ class ReportSettings(Settings):
     """Write a self-contained HTML page about one run or several, with its figures as PNG and PDF."""
 
     runs: Annotated[list[str], POSITIONAL]
-    """Run folders, folders of runs, MLflow run ids or MLflow experiments."""
+    """Run folders, folders of runs, MLflow run ids or experiments, and output folders of `fdpo eval`."""
     output_dir: Path | None = None
     """Where to write. Default: report/ inside the folder, if one is given, else ./report."""
 

@@ -34,7 +34,9 @@ def choose(own, prompts=PROMPTS):
     [
         (said("m", {"m": math.log(0.6), "M": math.log(0.2), " M": -3}), 0.75, "log-probs"),
         (said("The", {"The": -0.1, "M": -9}), 0, "log-probs"),
-        (said(" m", {" m": -900, " M": -900}), 0.5, "log-probs"),
+        (said(" m", {" m": -2, " M": -2}), 0.5, "log-probs"),
+        (said("<think></think>M", {"<think>": 0, "m": -19}), 0, "text"),
+        (said("m", finish_reason="abort"), None, "malformed reply"),
         (said("<think>M?</think>\n**m**."), 1, "text"),
         (said("The", {"The": -0.1}), None, "no verdict"),
         (said("m or M"), None, "no verdict"),
@@ -155,10 +157,10 @@ def test_texts_stay_text_in_a_prompt():
 def test_a_local_judge_gives_its_own_probabilities_and_reads_special_tokens_as_text(model_dir, tokenizer):
     own = judge(judge=str(model_dir))
     plain, tricky = choose(own, [[turn("user", "the cat")], [turn("user", "the <s> cat")]])
-    labels = tokenizer.convert_tokens_to_ids(["m", "M"])
+    labels = tokenizer.convert_tokens_to_ids(["m", "Ġm", "M"])
     for judgment, text in ((plain, "the cat"), (tricky, "the <\u200bs> cat")):
         ids = tokenizer(f"<|user|>\n{text}</s>\n<|assistant|>\n").input_ids
-        expected = tiny.model()(torch.tensor([ids])).logits[0, -1, labels].softmax(0)[0].item()
+        expected = tiny.model()(torch.tensor([ids])).logits[0, -1, labels].softmax(0)[:2].sum().item()
         assert judgment.value == pytest.approx(expected, abs=1e-5)
 
 
@@ -170,3 +172,16 @@ def test_a_local_judge_whose_template_takes_no_system_message():
         judge(judge="judge"), [[turn("system", "a"), turn("user", "cat")], [turn("user", "a\n\ncat")]]
     )
     assert apart.value == pytest.approx(joined.value, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["j", "whatever is loaded"])
+def test_another_model_behind_the_same_name_is_asked_again(name, service):
+    for root, verdict in (("/small", "m"), ("/large", "M")):
+        service.models, service.reply = [{"id": name, "root": root}], lambda request, verdict=verdict: said(verdict)
+        assert choose(judge(service), PROMPTS[:1])[0].value == (verdict == "m")
+
+
+def test_requests_that_are_always_refused_are_no_outage(service):
+    service.reply = lambda request: error(400, "Too long") if request["messages"] in PROMPTS[:9] else said("m")
+    for _ in range(2):
+        assert sum(one.value is None for one in choose(judge(service, max_failed_share=0.3))) == 9

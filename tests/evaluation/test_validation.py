@@ -94,7 +94,7 @@ def test_win_rates_over_seeds_cancel_position_bias(runs, judge, capsys):
     assert shown.count(f": {len(rows)} of {len(rows)} answers") == 5
 
 
-def test_head_to_head_matches_seeds_and_epochs_and_reaches_the_report(runs, judge, service, mt_bench_dir, monkeypatch):
+def test_head_to_head_matches_seeds_and_epochs_and_reaches_the_report(runs, judge, service, mt_bench_dir, model_dir):
     results = validate("runs", **judge | {"against": "chosen", "epochs": 1})["results"]
     own = {one["model"]: tiny.read_jsonl(f"out/{one['model'].replace('/', '_')}/judgments.jsonl") for one in results}
     records = tiny.records(24)
@@ -108,8 +108,10 @@ def test_head_to_head_matches_seeds_and_epochs_and_reaches_the_report(runs, judg
 
     service.reply = lambda request: said("[[7]]")
     fdpo("eval mt_bench runs", data_dir=mt_bench_dir, **SHORT | judge | {"judge": "<b>j"})
-    cli.main(["report", "runs"])
+    fdpo(f"eval mt_bench {model_dir}", data_dir=mt_bench_dir, **SHORT | judge | {"output_dir": "base"})
+    cli.main(["report", "runs", "base", "--output_dir", "runs/report"])
     page = Path("runs/report/report.html").read_text()
+    assert f"<td>{model_dir}</td>" in page
     for words in ("Table 1", "Validation against dpo;", "against the chosen answers", "7.000 ± 0.000", "&lt;b&gt;j"):
         assert words in page
     assert {"figure2_win_rates.pdf", "figure5_categories.pdf"} <= {file.name for file in Path("runs/report").iterdir()}
@@ -123,7 +125,8 @@ def test_results_reach_the_training_run_in_mlflow(common, judge):
     assert validate("run", **judge) == result
     client = MlflowClient(f"sqlite:///{Path.cwd()}/mlflow.db")
     run_id = json.loads(Path("run/run.json").read_text())["mlflow_run_id"]
-    (point,) = client.get_metric_history(run_id, "validation/vs_reference/j/win_rate")
+    (name,) = filter(re.compile(r"validation/vs_reference/j/\w+/win_rate$").match, client.get_run(run_id).data.metrics)
+    (point,) = client.get_metric_history(run_id, name)
     assert (point.step, point.value) == (1, result["win_rate"])
     assert len(client.list_artifacts(run_id, "evaluations/step-1")) == 1
     assert client.get_run(run_id).info.status == "FINISHED"
@@ -177,3 +180,11 @@ def test_the_scripts_are_the_commands(benchmark):
     assert (
         f"fdpo eval {benchmark} MODELS" in os.popen(f"{sys.executable} {tiny.ROOT}/eval/{benchmark}.py --help").read()
     )
+
+
+def test_a_served_run_is_reused_and_its_result_replaces_no_other(runs, service):
+    service.models = [{"id": "adapter", "root": str(runs.resolve() / "dpo-1/final")}]
+    served = {"server_url": service.url}
+    fdpo("eval validation runs/dpo-1/final", {}, served, served | {"output_dir": "again"}, **SHORT)
+    assert len(service.requests) == len(tiny.read_jsonl("again/answers.jsonl"))
+    assert len(list(runs.glob("dpo-1/evaluations/*/*.json"))) == 2

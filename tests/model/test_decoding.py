@@ -82,7 +82,7 @@ def test_samples_follow_the_tempered_distribution(top_p, kept):
 
 def test_watched_tokens_get_their_first_log_probs():
     model = tiny.model()
-    (draft,) = decode(model, [Draft(0, [30, 40, 50], 2, watched=[7, 9])], {-1})
+    (draft,) = decode(model, [Draft(0, [30, 40, 50], 2, watched=[[7], [9]])], {-1})
     expected = model(torch.tensor([draft.prompt])).logits[0, -1].log_softmax(0)[[7, 9]]
     assert draft.watched_logps == pytest.approx(expected.tolist(), abs=1e-5)
 
@@ -91,3 +91,9 @@ def test_watched_tokens_get_their_first_log_probs():
 def test_a_diverged_model_is_an_error(temperature):
     with pytest.raises(UserError, match="not finite"):
         extend([Draft(0, [0], 1, temperature, top_p=0.9)], torch.tensor([[0, torch.nan]]), set())
+
+
+def test_a_finished_row_never_runs_past_the_last_position():
+    model = tiny.model("opt", max_position_embeddings=64, ffn_dim=48, word_embed_proj_dim=32, num_key_value_heads=...)
+    own = [Draft(0, [30] * 40, 24), Draft(1, [40] * 4, 60)]
+    assert [len(draft.tokens) for draft in decode(model, own, {tiny.VOCABULARY - 1})] == [24, 60]
