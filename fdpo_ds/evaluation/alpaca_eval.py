@@ -7,16 +7,15 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import BeforeValidator
 
 from fdpo_ds.data.messages import Messages, turn
 from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.answers import Answerer
 from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, sample
-from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Pinned, Row, read_rows, read_template
+from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Number, Pinned, Row, read_rows, read_template
 from fdpo_ds.evaluation.judge import Judge, Judgment, check_failures
 from fdpo_ds.evaluation.length_control import LengthControl
 from fdpo_ds.evaluation.settings import AlpacaEvalSettings
@@ -53,7 +52,7 @@ class _Annotation(Row):
     instruction: str
     output_1: str
     output_2: str
-    preference: Annotated[float | None, BeforeValidator(lambda value: None if value == "" else value)]
+    preference: Number
     generator_2: str | None = None
     annotator: str | None = None
 

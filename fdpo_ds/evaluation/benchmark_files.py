@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 from urllib.request import urlopen
 
 import fsspec
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from fdpo_ds.data.columns import column_key
 from fdpo_ds.data.files import read_records
@@ -69,6 +69,10 @@ class BenchmarkFiles:
         with atomically(file) as draft:
             draft.write_bytes(body)
         return file
+
+
+Number = Annotated[float | None, BeforeValidator(lambda value: None if value == "" else value)]
+"""A judgment, which may be missing."""
 
 
 class Row(BaseModel):

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from pydantic import Field, FiniteFloat
+from pydantic import FiniteFloat
 from scipy.optimize import minimize
 from scipy.special import expit
 
 from fdpo_ds.errors import UserError
-from fdpo_ds.evaluation.benchmark_files import Row, read_rows
+from fdpo_ds.evaluation.benchmark_files import Number, Row, read_rows
 
 _GAMED_WEIGHT = 0.1
 
@@ -19,7 +19,7 @@ class _GamedRow(Row):
     std_delta_len: FiniteFloat
     instruction_difficulty: FiniteFloat
     not_gamed_baseline: bool
-    preference: float = Field(ge=0, le=1)
+    preference: Number
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class LengthControl:
         return cls(
             np.array([difficulty[index] for index in range(instructions)]),
             np.array(features),
-            np.array([row.preference for row in rows]),
+            np.array([row.preference for row in rows], float),
         )
 
     def win_rate(self, wins: np.ndarray, length_gaps: np.ndarray) -> float:
@@ -49,8 +49,8 @@ class LengthControl:
             return 50.0
         lengths = np.tanh(length_gaps / (np.nanstd(length_gaps, ddof=1) or 1))
         own = np.column_stack([lengths, self.difficulty, np.ones(len(wins))])
-        is_known = ~np.isnan(wins)
-        features, labels = np.vstack([self.gamed_features, own[is_known]]), np.append(self.gamed_wins, wins[is_known])
+        features, labels = np.vstack([self.gamed_features, own]), np.append(self.gamed_wins, wins)
+        features, labels = features[~np.isnan(labels)], labels[~np.isnan(labels)]
         weights = np.where(features[:, 2], 1, _GAMED_WEIGHT)
 
         def loss_and_slope(coefficients: np.ndarray) -> tuple[float, np.ndarray]:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -12,7 +12,7 @@ from fdpo_ds.data.messages import Messages, turn
 from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.answers import Answerer
 from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, json_lines, sample
-from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Pinned, Row, read_rows
+from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Number, Pinned, Row, read_rows
 from fdpo_ds.evaluation.judge import Judge, Judgment, check_failures, mark
 from fdpo_ds.evaluation.settings import MtBenchSettings
 from fdpo_ds.evaluation.subjects import Subject
@@ -67,8 +67,8 @@ class _Graded(Row):
     question_id: int
     model: str
     judge: tuple[str, str]
-    turn: Literal[1, 2]
-    score: float | None
+    turn: int = Field(ge=1, le=2)
+    score: Number
 
 
 class MtBench(Benchmark):

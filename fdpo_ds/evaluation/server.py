@@ -128,8 +128,9 @@ class ServedModel(Responder):
             except (openai.APIError, ValueError, TypeError, AttributeError, LookupError):
                 malformed += 1
                 continue
-            if request.labels and reply.is_cut and not (reply.text or reply.top_logps or "token limit" in refused):
-                # A reasoning model spent its one token on thinking.
+            is_unreadable = reply.text.strip() not in request.labels and (not reply.top_logps or "<think" in reply.text)
+            if request.labels and reply.is_cut and is_unreadable and "token limit" not in refused:
+                # Its one token went on thinking or on formatting.
                 refused |= {"token limit"}
                 continue
             # Only a request that went through shows what was refused: an error may name a field for other reasons.

@@ -54,6 +54,7 @@ def outline_model(files: ModelFiles, lora: LoraSettings | None = None) -> Any:
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(files.base, **trust), **trust)
         except (OSError, ValueError, ImportError) as error:
             raise files.failure("causal language model", error) from None
+        model.name_or_path = files.base_name
         model = get_peft_model(model, _saved_adapter(files, lora)) if files.adapter else _with_new_adapter(model, lora)
     if files.load_in_4bit:
         model.config.quantization_config = _four_bit(torch.bfloat16)

@@ -70,6 +70,11 @@ def test_a_judge_that_refuses_fields_is_asked_without_them(service):
     assert len(service.requests) == len(PROMPTS) + 5
 
 
+def test_a_server_that_ignores_log_probs_may_finish_its_sentence(service):
+    service.reply = lambda request: said("**", finish_reason="length") if "max_tokens" in request else said("**m**")
+    assert {(one.value, one.mode) for one in choose(judge(service))} == {(1, "text, without token limit")}
+
+
 def test_calls_are_concurrent(service):
     together = threading.Barrier(3)
 
@@ -156,8 +161,8 @@ def test_texts_stay_text_in_a_prompt():
 
 def test_a_local_judge_gives_its_own_probabilities_and_reads_special_tokens_as_text(model_dir, tokenizer):
     own = judge(judge=str(model_dir))
-    plain, tricky = choose(own, [[turn("user", "the cat")], [turn("user", "the <s> cat")]])
-    labels = tokenizer.convert_tokens_to_ids(["m", "Ġm", "M"])
+    plain, tricky = own.choose([[turn("user", "the cat")], [turn("user", "the <s> cat")]], ("a", "M"), 0)
+    labels = tokenizer.convert_tokens_to_ids(["a", "Ġa", "M"])
     for judgment, text in ((plain, "the cat"), (tricky, "the <\u200bs> cat")):
         ids = tokenizer(f"<|user|>\n{text}</s>\n<|assistant|>\n").input_ids
         expected = tiny.model()(torch.tensor([ids])).logits[0, -1, labels].softmax(0)[:2].sum().item()
