@@ -162,7 +162,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if arguments.command in ("train", "score"):
             cluster.adopt_slurm_ranks()
         libraries.quieten()
-        libraries.prepare_allocator()
+        libraries.tune_memory()
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
         settings, run = COMMANDS[arguments.command]
         run(_read_settings(settings, arguments, unknown))

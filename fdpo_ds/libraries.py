@@ -1,5 +1,7 @@
-"""Settings that other libraries read from the environment, made before they are imported."""
+"""How the commands set up Python and other libraries, before these are imported."""
 
+import atexit
+import gc
 import logging
 import os
 import warnings
@@ -28,7 +30,10 @@ def quieten() -> None:
     logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in record.getMessage())
 
 
-def prepare_allocator() -> None:
+def tune_memory() -> None:
+    # Imports make a million lasting objects. Walking them again and again, and once more at exit, takes seconds.
+    gc.set_threshold(5000, 10, 100)
+    atexit.register(gc.freeze)
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         # Packs differ in size, which would fragment fixed segments.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")

@@ -81,7 +81,7 @@ def flags(**settings):
     return [word for name, value in settings.items() for word in (f"--{name}", str(value))]
 
 
-def _commands(command_lines):
+def run_commands(command_lines):
     # One process group serves them all: making a second on the same port races with the first one's end.
     torch.distributed.destroy_process_group = lambda: None
     for command_line in command_lines:
@@ -90,4 +90,4 @@ def _commands(command_lines):
 
 def fdpo(command, *runs, ranks=1, **shared):
     """Runs `fdpo COMMAND` with the shared settings, once for each dict in `runs` or else once."""
-    on_ranks(ranks, _commands, [[*command.split(), *flags(**shared | run)] for run in runs or [{}]])
+    on_ranks(ranks, run_commands, [[*command.split(), *flags(**shared | run)] for run in runs or [{}]])

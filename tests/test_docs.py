@@ -1,18 +1,66 @@
 import json
 import re
 import runpy
+import shlex
+from pathlib import Path
 
 import pytest
 
-from fdpo_ds import tokenize_pairs
+from fdpo_ds import cli, tokenize_pairs
 from fdpo_ds.model.families import FAMILIES
+from fdpo_ds.study.plan import make_plan
+from fdpo_ds.study.settings import StudySettings
 from tests import tiny
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, run_commands
 
 DOCS = tiny.ROOT / "docs"
 EXAMPLES = [
     code for page in sorted(DOCS.glob("*.md")) for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
 ]
+
+
+def _documented_commands():
+    """As `fdpo` would get them, whichever launcher the page shows."""
+    for page in [tiny.ROOT / "README.md", *sorted(DOCS.glob("*.md"))]:
+        for block in re.findall(r"```bash\n(.*?)```", page.read_text(), re.S):
+            for line in block.replace("\\\n", " ").splitlines():
+                line = re.sub(r"^(deepspeed|sbatch) .*launch/\S+", "fdpo train", line)
+                if line.startswith("fdpo "):
+                    yield [word for word in shlex.split(line, comments=True)[1:] if word != "..."]
+
+
+COMMANDS = list(_documented_commands())
+
+
+@pytest.fixture
+def documented_files():
+    tiny.write_jsonl(Path("pairs.jsonl"), tiny.records(11))
+    Path("my_trl_dpo.yaml").write_text("bf16: true")
+
+
+def test_documented_commands_have_valid_settings(documented_files, monkeypatch):
+    seen = []
+    for name, (settings, _) in cli.COMMANDS.items():
+        monkeypatch.setitem(cli.COMMANDS, name, (settings, seen.append))
+    for words in COMMANDS:
+        cli.main(words)
+    assert len(seen) == len(COMMANDS) > 20
+
+
+def test_documented_commands_run_one_after_another(documented_files, model_dir):
+    """All that need only the README's first run, with a tiny model in place of each named one."""
+    own = [words for words in COMMANDS if {"pairs.jsonl", "runs/first"} & set(words) or words[0] == "simplex"]
+    own = [[re.sub(r"^Qwen/.*", str(model_dir), word) for word in words] for words in own if "--judge_url" not in words]
+    # The tiny model would ramble on, past what it can read as a judge.
+    on_ranks(1, run_commands, [words + ["--max_new_tokens", "8"] * (words[0] == "eval") for words in own])
+    assert len(list(Path("runs/first/evaluations").rglob("*.json"))) == 2
+    assert Path("scores.parquet").exists()
+
+
+def test_the_documented_study_is_valid():
+    Path("s.yaml").write_text(re.search(r"```yaml\n(.*?)```", (DOCS / "study.md").read_text(), re.S)[1])
+    plan = make_plan(StudySettings.parse({"study": "s.yaml", "judge": "j"}))
+    assert (len(plan.tasks), len(plan.evaluations)) == (12, 4)
 
 
 def _run(code):

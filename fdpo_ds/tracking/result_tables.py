@@ -131,7 +131,8 @@ def full_tables(series: list[Series]) -> list[Table]:
 def win_rate_tables(series: list[Series]) -> list[Table]:
     """The paper's Table 1, once for each opponent and judge."""
     tables = []
-    for own in by_protocol(one for one in series if "against" in one.first.protocol):
+    matches = by_protocol(one for one in series if "against" in one.first.protocol)
+    for own in sorted(matches, key=lambda own: own[0].first.protocol["against"] != "reference"):
         epochs = sorted({epoch for _, epoch, _ in _lines(own)}, key=lambda epoch: epoch or 0)
         rows = [[one.label, *(_cell(one.by_epoch.get(epoch), "win_rate") for epoch in epochs)] for one in own]
         tables.append(Table(["", *(f"Epoch {_epoch(epoch)}" for epoch in epochs)], rows, caption(own[0].first)))
