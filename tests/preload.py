@@ -3,17 +3,24 @@
 import contextlib
 import gc
 
+import torch
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 import fdpo_ds.engine.train
 import fdpo_ds.evaluation.local
 import fdpo_ds.evaluation.validation
 import fdpo_ds.tracking.report
-import tests.tiny  # noqa: F401
+import tests.tiny
 
 with contextlib.suppress(ImportError):
     import fdpo_ds.evaluation.server
     import fdpo_ds.tracking.mlflow_mirror
+
+# These load on first use, which takes most of a tiny run. They would start CUDA, which does not survive a fork.
+if torch.version.cuda is None:
+    torch.set_num_threads(1)
+    fdpo_ds.engine.zero.skip_compiling()
+    tests.tiny.with_lora(tests.tiny.model())
 
 # Fills SymPy's caches.
 fdpo_ds.analyze_generator("squaredpo")

@@ -39,7 +39,7 @@ def _rank_main(environment, folder, outcome, function, args, kwargs):
     os.chdir(folder)
     torch.set_num_threads(1)
     if os.getenv("FDPO_TEST_NO_FIGURES"):
-        report.write_report = lambda runs, folder: folder / "report.html"
+        report.write_report = lambda runs, folder, others=(): folder / "report.html"
     with outcome.with_suffix(".log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

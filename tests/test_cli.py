@@ -108,28 +108,6 @@ def test_settings_are_checked_without_importing_torch():
     assert not re.search(r"'(torch|numpy|transformers|mlflow)'", modules)
 
 
-def test_the_demo_command():
-    output = shell(
-        "deepspeed",
-        "--master_port",
-        free_port(),
-        SCRIPT,
-        "--deepspeed",
-        ZERO3,
-        "--max_steps",
-        2,
-        "--dataset_train_split",
-        "train[:8]",
-    )
-    assert "this is the demo" in output
-    assert re.search(r"left, [\d.]+ pairs/s", output)
-    (folder,) = Path("runs").iterdir()
-    first, second = tiny.read_jsonl(folder / "metrics.jsonl")
-    assert second["loss"] < first["loss"] == pytest.approx(0.693147, abs=1e-4)
-    assert json.loads((folder / "final/adapter_config.json").read_text())["base_model_name_or_path"] == tiny.SMOLLM
-    assert Path("mlflow.db").exists()
-
-
 @pytest.mark.parametrize(
     "launcher",
     [

@@ -1,11 +1,16 @@
 """The package as strangers get it: built into a wheel, and run away from the checkout."""
 
+import json
+import math
+import re
 import shutil
 import site
 import sys
 import venv
 import zipfile
 from pathlib import Path
+
+import pytest
 
 from tests import tiny
 from tests.ranks import free_port
@@ -36,7 +41,12 @@ def test_the_wheel_runs_the_demo_in_an_empty_folder(tmp_path, monkeypatch):
 
     assert "squaredpo-seed-2" in shell(python.with_name("fdpo"), "study", "study_smollm2_cpu", "--dry_run")
     launch = [BIN / "deepspeed", "--master_port", free_port(), "--module", "fdpo_ds.train", "--deepspeed", "zero3"]
-    short = ["--dataset_train_split", "train[:2]", "--dataset_test_split", "train[2:3]", "--max_steps", 1]
-    assert "this is the demo" in shell(python, *launch, *short, "--report_to", "none")
+    short = ["--dataset_train_split", "train[:4]", "--dataset_test_split", "train[4:5]"]
+    output = shell(python, *launch, *short)
+    assert "this is the demo" in output and re.search(r"left, [\d.]+ pairs/s", output)
+    assert not re.search("warning|Loading weights|Fetching", output.partition("this is the demo")[2], re.I)
     (run,) = Path("runs").iterdir()
-    assert (run / "final/adapter_model.safetensors").exists() and (run / "report/report.html").exists()
+    first, second = tiny.read_jsonl(run / "metrics.jsonl")
+    assert second["loss"] < first["loss"] == pytest.approx(math.log(2), abs=1e-4)
+    assert json.loads((run / "final/adapter_config.json").read_text())["base_model_name_or_path"] == tiny.SMOLLM
+    assert (run / "report/report.html").exists() and Path("mlflow.db").exists()
