@@ -76,6 +76,8 @@ class Validation(Benchmark):
             else:
                 data, reference = HeldOut.of(subject, settings), reference_of(subject, settings)
             opponent, against = self._opponent(subject, reference, rivals) if judge else (None, {})
+            if opponent and not answerer.served_name(opponent):
+                opponent.files.check_weights()
             self._matches.append(_Match(subject, data, reference, opponent, against))
         if not self._matches:
             raise UserError("--against names the very models that are evaluated. Give others.")

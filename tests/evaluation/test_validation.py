@@ -165,6 +165,7 @@ def test_a_bare_adapter_is_held_against_its_base(runs, data_file, ids):
         ("runs/dpo-1 --validation_size 12", "is not what .* trained on"),
         ("runs/dpo-1 --ref_model_name_or_path runs/dpo-2/final", "does not have the weights of the reference"),
         ("runs/dpo-1 --against runs/dpo-2 runs/squaredpo-2", "has 0 models with the seed and epoch"),
+        ("runs/dpo-1 --against ./typo --dry_run", "no model folder ./typo"),
         ("{model}", "give its prompts with --dataset_name"),
         ("{model} --dataset_name {data}", "has no reference"),
     ],
