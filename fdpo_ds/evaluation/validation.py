@@ -193,6 +193,8 @@ def _win_rate(chances: np.ndarray) -> dict[str, Any]:
         raise UserError("No prompt has a usable judgment in both orders. Choose another judge.")
     lead = chances.mean(1) - 0.5
     points = np.where(abs(lead) < _ROUNDING, 0.5, lead > 0)
+    # Equal answers tie without a call, which says nothing about the judge.
+    judged = chances[(chances != 0.5).any(1)]
     rate, margin = mean_and_margin(100 * points)
     return {
         "win_rate": rate,
@@ -201,5 +203,5 @@ def _win_rate(chances: np.ndarray) -> dict[str, Any]:
         "n_wins": int((points == 1).sum()),
         "n_ties": int((points == 0.5).sum()),
         "n_losses": int((points == 0).sum()),
-        "order_agreement": np.equal(*np.sign(chances.T - 0.5)).mean(),
+        "order_agreement": np.equal(*np.sign(judged.T - 0.5)).mean() if len(judged) else None,
     }

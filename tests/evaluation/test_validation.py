@@ -11,6 +11,7 @@ import pytest
 from scipy import stats
 
 from fdpo_ds import cli
+from fdpo_ds.evaluation.validation import _win_rate
 from tests import plain, tiny
 from tests.evaluation.service import said
 from tests.ranks import RankError, fdpo
@@ -189,3 +190,9 @@ def test_a_served_run_is_reused_and_its_result_replaces_no_other(runs, service):
     fdpo("eval validation runs/dpo-1/final", {}, served, served | {"output_dir": "again"}, **SHORT)
     assert len(service.requests) == len(tiny.read_jsonl("again/answers.jsonl"))
     assert len(list(runs.glob("dpo-1/evaluations/*/*.json"))) == 2
+
+
+def test_equal_answers_tie_and_do_not_count_as_the_judge_agreeing():
+    result = _win_rate(np.array([[0.5, 0.5], [1, 0], [0.9, 0.8], [np.nan, 1]]))
+    assert (result["win_rate"], result["order_agreement"]) == (pytest.approx(200 / 3), 0.5)
+    assert _win_rate(np.array([[0.5, 0.5]]))["order_agreement"] is None
