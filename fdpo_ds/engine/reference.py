@@ -113,7 +113,7 @@ def _read(cache_file: Path, count: int) -> Tensor:
     """[log-probs or CHES, pairs, 2], with NaN for pairs that are still to be scored."""
     try:
         return load(cache_file.read_bytes())["scores"]
-    except (OSError, SafetensorError):
+    except (OSError, SafetensorError, KeyError):
         return torch.full((2, count, 2), torch.nan)
 
 
