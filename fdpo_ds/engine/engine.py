@@ -78,6 +78,8 @@ class PreferenceEngine:
         setup = Setup(self.world, file, self.settings, self._size, total_steps)
         self.placement: Placement = Gathered(scorer, setup) if gathers else Sharded(scorer, setup)
         self.memory_plan: memory.MemoryPlan | None = None
+        self.last_logps: Tensor | None = None
+        """The [pairs, 2] log-probs of the last training step, from before its update."""
         self._is_checked = False
 
     def score(self, pairs: Pairs, progress: str | None = None) -> Tensor:
@@ -148,7 +150,8 @@ class PreferenceEngine:
                 logps[own] = own_logps.detach()
         learning_rate = self.placement.deepspeed.get_lr()[0]
         grad_norm = self.placement.step()
-        metrics = pair_metrics(self.objective, self.world.sum(logps).cpu(), ref_logps, token_counts(pairs))
+        self.last_logps = self.world.sum(logps).cpu()
+        metrics = pair_metrics(self.objective, self.last_logps, ref_logps, token_counts(pairs))
         return metrics | {"grad_norm": grad_norm, "learning_rate": learning_rate}
 
     def fit_memory(self, pairs: Pairs) -> memory.MemoryPlan:
