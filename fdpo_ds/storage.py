@@ -1,4 +1,4 @@
-"""Content hashes and all-or-nothing writes, shared by the caches and the outputs."""
+"""Content hashes, all-or-nothing writes and checked reads, shared by the caches and the outputs."""
 
 import hashlib
 import json
@@ -10,13 +10,15 @@ from contextlib import contextmanager
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
+from pydantic import TypeAdapter, ValidationError
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.errors import UserError, first_line
 
 _LARGE_BYTES = 2**27
+Value = TypeVar("Value")
 
 
 def hash_files(files: Iterable[Path]) -> str:
@@ -76,3 +78,44 @@ def refuse_to_overwrite(folder: Path) -> None:
 def file_name(text: str) -> str:
     """What is safe of `text` as one part of a path, or of a metric's name."""
     return re.sub(r"[^\w.-]+", "_", text).strip("._")[-60:] or "unnamed"
+
+
+class DamagedError(UserError):
+    """A stored file is missing, cut short, or not what its schema says. A later format is a plain UserError."""
+
+
+def read_stored(file: Path, schema: type[Value], way_out: str, version: int | None = None) -> Value:
+    """`schema` is any type that pydantic checks. With `version`, the file's `format` must be that or an earlier one."""
+    try:
+        text = file.read_bytes()
+    except OSError as error:
+        raise DamagedError(f"Cannot read {file}: {error.strerror}. {way_out}") from None
+    return parse_stored(text, schema, str(file), way_out, version)
+
+
+def parse_stored(
+    text: str | bytes, schema: type[Value], origin: str, way_out: str, version: int | None = None
+) -> Value:
+    """The same for a part of a file, such as a line, which `origin` names."""
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(f"{origin} is damaged ({first_line(error)}). {way_out}") from None
+    if version is not None:
+        # Before the schema, which a later format need not follow.
+        found = values.get("format") if isinstance(values, dict) else None
+        if type(found) is not int or found < 1:
+            raise DamagedError(f"{origin} is damaged (it states no format version). {way_out}")
+        if found > version:
+            raise UserError(f"{origin} was written by a later fdpo_ds. Upgrade to read it.")
+    try:
+        return _adapter(schema).validate_python(values)  # type: ignore[arg-type]
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"])) or "its content"
+        raise DamagedError(f"{origin} is damaged ({place}: {problem['msg']}). {way_out}") from None
+
+
+@cache
+def _adapter(schema: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(schema)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import BaseModel
 
 from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.command import check_ahead, evaluate
-from fdpo_ds.storage import atomically, hash_values
+from fdpo_ds.storage import atomically, hash_values, read_stored
 from fdpo_ds.study import slurm
 from fdpo_ds.study.plan import Plan, Task, make_plan
 from fdpo_ds.study.settings import StudySettings
@@ -20,6 +21,10 @@ from fdpo_ds.tracking.runs import Run
 log = logging.getLogger(__name__)
 
 STUDY_VERSION = 1
+
+
+class _Record(BaseModel):
+    mlflow_run_id: str | None
 
 
 def study(settings: StudySettings) -> None:
@@ -88,7 +93,9 @@ def _mlflow_parent(plan: Plan) -> str | None:
     from fdpo_ds.tracking.mlflow_store import ensure_parent
 
     file = plan.folder / "study.json"
-    parent = ensure_parent(json.loads(file.read_text())["mlflow_run_id"] if file.exists() else None, plan.folder)
+    way_out = "Restore it, or delete it: the runs are kept, and get a new parent in MLflow."
+    earlier = read_stored(file, _Record, way_out, STUDY_VERSION).mlflow_run_id if file.exists() else None
+    parent = ensure_parent(earlier, plan.folder)
     with atomically(file) as draft:
         draft.write_text(json.dumps({"format": STUDY_VERSION, "mlflow_run_id": parent}) + "\n")
     return parent
