@@ -1,6 +1,7 @@
 """Keeping validation apart from training: no prompt is on both sides."""
 
 import logging
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,18 @@ import numpy as np
 from fdpo_ds.data.prepare import Prepared, load_usable_pairs
 from fdpo_ds.data.settings import DataSettings
 from fdpo_ds.errors import UserError
+from fdpo_ds.schema import Settings
 
 log = logging.getLogger(__name__)
+
+
+class TemplateDates(Settings):
+    """The date that the chat template prints in each split of a run."""
+
+    train: date
+    validation: date
+    hash_includes_date: bool = False
+    """Whether the date has a part in which prompts are held out. It has in runs that began without recording it."""
 
 
 def hold_out(data: Prepared, size: float) -> tuple[Prepared, Prepared]:
@@ -29,13 +40,22 @@ def without_seen_prompts(validation: Prepared, train: Prepared) -> Prepared | No
     return validation.keeping(is_new, "prompt is in the training data") if is_new.any() else None
 
 
-def load_splits(settings: DataSettings, size: float | None, split: str | None, tokenizer: Any) -> dict[str, Prepared]:
+def load_splits(
+    settings: DataSettings, size: float | None, split: str | None, tokenizer: Any, dates: TemplateDates | None = None
+) -> dict[str, Prepared]:
     """train, and validation if `size` holds some out or else `split` names it."""
-    train = load_usable_pairs(settings, settings.dataset_train_split, tokenizer)
+
+    def load(name: str, role: str) -> Prepared:
+        if dates is None:
+            return load_usable_pairs(settings, name, tokenizer)
+        dated = settings.model_copy(update={"chat_template_date": getattr(dates, role)})
+        return load_usable_pairs(dated, name, tokenizer, dates.hash_includes_date)
+
+    train = load(settings.dataset_train_split, "train")
     if size:
         train, validation = hold_out(train, size)
     elif split:
-        named = load_usable_pairs(settings, split, tokenizer)
+        named = load(split, "validation")
         validation = without_seen_prompts(named, train) or named
         if validation is named:
             log.warning("Every validation prompt is a training prompt, so validation shows fit and not generalisation.")

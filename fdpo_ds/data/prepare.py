@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
+from datetime import date
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from fdpo_ds.data.columns import TIE, Unusable
+from fdpo_ds.data.dates import cache_date, prints_date
 from fdpo_ds.data.layouts import has_prompt_column, known_columns, read_comparison
 from fdpo_ds.data.pairs import Pairs, PairWriter
 from fdpo_ds.data.rendering import Renderer, Texts
@@ -25,12 +27,13 @@ from fdpo_ds.data.settings import DataSettings, TokenSettings
 from fdpo_ds.data.source import Rows, find_source
 from fdpo_ds.data.tokenize import PairTokenizer
 from fdpo_ds.errors import UserError
-from fdpo_ds.storage import atomically, hash_values
+from fdpo_ds.storage import atomically, hash_files, hash_values
 
 log = logging.getLogger(__name__)
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 """Raise it whenever the same rows would give other tokens."""
+_CACHED_FILES = ("tokens.bin", "index.npy", "account.json")
 _BATCH_ROWS = 1024
 _MOST_ECHOES = 0.9
 _FORMATS = {"chat": "through the chat template", "plain": "as plain text, with no chat template"}
@@ -85,36 +88,53 @@ def tokenize_pairs(records: Iterable[Any], tokenizer: Any, **settings: Any) -> P
     """Tokenizes records in memory, as `fdpo train` does. `Pairs.rows` tells which were kept."""
     rows = ((row, f"Row {row}", record) for row, record in enumerate(records))
     stream = BytesIO()
-    index, account = _write_pairs(rows, tokenizer, TokenSettings.parse(settings), stream)
+    options = TokenSettings.parse({"chat_template_date": date.today()} | settings)
+    index, account = _write_pairs(rows, tokenizer, options, stream)
     if account.cut or account.skipped:
         log.warning(account.describe())
     pairs = Pairs.from_index(np.frombuffer(stream.getvalue(), np.int32), index)
     return Prepared(pairs, account).checked("The data", max_skipped_share=1).pairs
 
 
-def load_pairs(settings: DataSettings, split: str, tokenizer: Any) -> Prepared:
+def load_pairs(settings: DataSettings, split: str, tokenizer: Any, hash_includes_date: bool = False) -> Prepared:
     """A split's pairs, memory-mapped from the cache. One process tokenizes while the others wait."""
     source = find_source(settings.dataset_name, split, settings.dataset_config)
-    options = settings.model_dump(include=set(TokenSettings.model_fields))
+    day = (settings.chat_template_date or cache_date(settings.cache_dir)) if prints_date(tokenizer) else None
+    settings = settings.model_copy(update={"chat_template_date": day})
+    options = settings.model_dump(include=set(TokenSettings.model_fields)), hash_includes_date
     key = hash_values(CACHE_VERSION, source.fingerprint(), PairTokenizer(tokenizer).fingerprint(), options)
     folder = settings.cache_dir / "pairs" / key
     with FileLock(folder.with_suffix(".lock")):
-        try:
+        if _is_whole(folder):
             return _open_cached(folder)
-        except (OSError, ValueError, EOFError):
-            shutil.rmtree(folder, ignore_errors=True)
+        if folder.exists():
+            log.warning("The cached tokens in %s are damaged, and are made again.", folder)
+            shutil.rmtree(folder)
         with atomically(folder) as draft:
             draft.mkdir()
             with (draft / "tokens.bin").open("wb") as stream:
-                index, account = _write_pairs(source.rows(known_columns(settings)), tokenizer, settings, stream)
+                rows = source.rows(known_columns(settings))
+                index, account = _write_pairs(rows, tokenizer, settings, stream, hash_includes_date)
             np.save(draft / "index.npy", index)
             (draft / "account.json").write_text(json.dumps(asdict(account)))
+            (draft / "checksum").write_bytes(_checksum(draft))
         return _open_cached(folder)
 
 
-def load_usable_pairs(settings: DataSettings, split: str, tokenizer: Any) -> Prepared:
+def load_usable_pairs(settings: DataSettings, split: str, tokenizer: Any, hash_includes_date: bool = False) -> Prepared:
     name = f"The split {split} of {', '.join(settings.dataset_name)}"
-    return load_pairs(settings, split, tokenizer).checked(name, settings.max_skipped_share)
+    return load_pairs(settings, split, tokenizer, hash_includes_date).checked(name, settings.max_skipped_share)
+
+
+def _checksum(folder: Path) -> bytes:
+    return hash_files(folder / name for name in _CACHED_FILES).encode()
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / "checksum").read_bytes() == _checksum(folder)
+    except OSError:
+        return False
 
 
 def _open_cached(folder: Path) -> Prepared:
@@ -126,10 +146,12 @@ def _open_cached(folder: Path) -> Prepared:
     return Prepared(replace(layout, tokens=np.asarray(tokens)), account)
 
 
-def _write_pairs(rows: Rows, tokenizer: Any, settings: TokenSettings, stream: BinaryIO) -> tuple[np.ndarray, Account]:
+def _write_pairs(
+    rows: Rows, tokenizer: Any, settings: TokenSettings, stream: BinaryIO, hash_includes_date: bool = False
+) -> tuple[np.ndarray, Account]:
     writer, account, encoder = PairWriter(stream), Account(), PairTokenizer(tokenizer)
     with tqdm(rows, "Tokenizing", unit=" rows", delay=2, leave=False) as counted:
-        rendered = _render(iter(counted), Renderer(tokenizer), settings, account)
+        rendered = _render(iter(counted), Renderer(tokenizer, settings.chat_template_date), settings, account)
         for batch in _read_ahead(rendered):
             for (row, texts), whole in zip(batch.items(), encoder.encode(list(batch.values())), strict=True):
                 ids = encoder.cut(whole, settings.max_length)
@@ -138,7 +160,8 @@ def _write_pairs(rows: Rows, tokenizer: Any, settings: TokenSettings, stream: Bi
                     continue
                 account.kept += 1
                 account.cut += [row] * (ids != whole)
-                writer.add(row, ids, prompt=xxhash.xxh3_64_intdigest(texts.prompt.encode()) >> 1)
+                hashed = texts.prompt if hash_includes_date else texts.undated_prompt
+                writer.add(row, ids, prompt=xxhash.xxh3_64_intdigest(hashed.encode()) >> 1)
     account.skipped.sort()
     return writer.index(), account
 

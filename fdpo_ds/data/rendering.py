@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from fdpo_ds.data.columns import Unusable
+from fdpo_ds.data.dates import FIXED_DATE, at_date, prints_date
 from fdpo_ds.data.layouts import Comparison
 from fdpo_ds.data.messages import Messages, turn
 from fdpo_ds.errors import UserError, first_line
@@ -26,10 +28,14 @@ class Texts:
     chosen: str
     rejected: str
     is_chat: bool
+    undated_prompt: str = ""
+    """The prompt as it reads on a fixed date, by which it is known in every split and on every day."""
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, day: date | None = None) -> None:
+        self.day = (day or FIXED_DATE) if prints_date(tokenizer) else None
+        """The date that the template prints, if it prints one."""
         self._tokenizer = tokenizer
         self._end_token = tokenizer.eos_token
 
@@ -49,7 +55,14 @@ class Renderer:
             raise UserError(
                 f"the text holds half a character, {whole[error.start]!r}. Repair it, or remove the row."
             ) from None
-        return Texts(prompt, sides[0], sides[1], is_chat=not isinstance(comparison.prompt, str))
+        is_chat, undated = not isinstance(comparison.prompt, str), prompt
+        if is_chat and self.day:
+            undated = self._undated._apply(comparison.prompt, comparison.template_arguments, is_prompt=True)
+        return Texts(prompt, sides[0], sides[1], is_chat, undated)
+
+    @cached_property
+    def _undated(self) -> "Renderer":
+        return Renderer(self._tokenizer, FIXED_DATE)
 
     def _plain_response(self, text: str) -> str:
         body, terminator = self._without_terminator(text)
@@ -101,6 +114,9 @@ class Renderer:
                 "prompt plain text with --prompt_columns."
             )
         try:
+            if self.day:
+                template = self._tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+                arguments = arguments | {"chat_template": at_date(template, self.day)}
             return self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=is_prompt, **arguments
             )

@@ -1,3 +1,4 @@
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -39,6 +40,8 @@ class TokenSettings(LayoutSettings):
     """Put plain text through the chat template, as a user's message and the assistant's reply."""
     chat_template_kwargs: dict[str, Any] | Json[dict[str, Any]] = Field({})
     """Arguments for the chat template, as JSON. A row's own chat_template_kwargs win."""
+    chat_template_date: date | None = None
+    """The date for a template that prints today's, as 2026-01-31. Default: the day the cache first needed one."""
     max_length: int = Field(2048, ge=4)
     """The most tokens in a prompt and one response."""
 
