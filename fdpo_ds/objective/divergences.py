@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from fdpo_ds.errors import UserError, suggestion
@@ -31,6 +32,10 @@ class Divergence:
     """The exponent in s that is clipped at EXPONENT_LIMIT, if there is one."""
 
 
+class SoundDivergence(Divergence):
+    """One whose score is known to follow its formula, and to be finite far from the reference."""
+
+
 def _bounded_expm1(x: Tensor) -> Tensor:
     """e^x − 1, continued along its tangent past the limit: a plain clamp would zero the gradient that recovers."""
     return x.clamp(max=EXPONENT_LIMIT).expm1() + math.exp(EXPONENT_LIMIT) * (x - EXPONENT_LIMIT).relu()
@@ -48,20 +53,29 @@ def _js(r: Tensor) -> Tensor:
 def _alpha_divergence(alpha: float) -> Divergence:
     """TRL's parametrisation: α = 1 is DPO and α = 0 is forward KL."""
     if alpha == 1:
-        return Divergence("alpha", "t*log(t) - t + 1", lambda r: r)
-    generator = f"(t**({alpha}) - 1 - ({alpha})*(t - 1))/(({alpha})*({alpha} - 1))" if alpha else "t - 1 - log(t)"
-    return Divergence(
-        "alpha", generator, lambda r: _bounded_expm1((alpha - 1) * r) / (alpha - 1), lambda r: (alpha - 1) * r
+        return SoundDivergence("alpha", _alpha_generator(alpha), lambda r: r)
+    return SoundDivergence(
+        "alpha",
+        _alpha_generator(alpha),
+        lambda r: _bounded_expm1((alpha - 1) * r) / (alpha - 1),
+        lambda r: (alpha - 1) * r,
     )
+
+
+def _alpha_generator(alpha: float) -> str:
+    """The formula is read exactly, so it gets the short fraction that α stands for. The score uses α itself."""
+    a = Fraction(alpha).limit_denominator(10**6)
+    at_the_poles = {Fraction(0): "t - 1 - log(t)", Fraction(1): "t*log(t) - t + 1"}
+    return at_the_poles.get(a, f"(t**({a}) - 1 - ({a})*(t - 1))/(({a})*({a} - 1))")
 
 
 def built_in(alpha: float = 0.5) -> dict[str, Divergence]:
     divergences = [
-        Divergence("squaredpo", "log(t)**2/2", _squaredpo, lambda r: -r),
-        Divergence("dpo", "t*log(t)", lambda r: r),
-        Divergence("chipo", "(t - 1)**2/2 + t*log(t)", lambda r: _bounded_expm1(r) + r, lambda r: r),
-        Divergence("forward_kl", "-log(t)", lambda r: -_bounded_expm1(-r), lambda r: -r),
-        Divergence("js", "t*log(t) - (t + 1)*log((t + 1)/2)", _js),
+        SoundDivergence("squaredpo", "log(t)**2/2", _squaredpo, lambda r: -r),
+        SoundDivergence("dpo", "t*log(t)", lambda r: r),
+        SoundDivergence("chipo", "(t - 1)**2/2 + t*log(t)", lambda r: _bounded_expm1(r) + r, lambda r: r),
+        SoundDivergence("forward_kl", "-log(t)", lambda r: -_bounded_expm1(-r), lambda r: -r),
+        SoundDivergence("js", "t*log(t) - (t + 1)*log((t + 1)/2)", _js),
         _alpha_divergence(alpha),
     ]
     return {divergence.name: divergence for divergence in divergences}

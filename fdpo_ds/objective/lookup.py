@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from fdpo_ds.objective.divergences import Divergence, built_in, generator_formula
+from fdpo_ds.objective.divergences import Divergence, SoundDivergence, built_in, generator_formula
 
 
 @cache
@@ -18,8 +18,12 @@ def checked_divergence(text: str) -> str:
 
 
 def get_divergence(divergence: str | Divergence, alpha: float = 0.5) -> Divergence:
-    if isinstance(divergence, Divergence):
+    if isinstance(divergence, SoundDivergence):
         return divergence
+    if isinstance(divergence, Divergence):
+        from fdpo_ds.objective.own_score import made_sound
+
+        return made_sound(divergence)
     if known := built_in(alpha).get(checked_divergence(divergence)):
         return known
     from fdpo_ds.objective.symbolic import divergence_from_formula

@@ -4,6 +4,7 @@ Each part of f′(e^r) is carried as mantissa · e^exponent in float64, so that 
 """
 
 import logging
+from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fdpo_ds.errors import UserError
-from fdpo_ds.objective.divergences import EXPONENT_LIMIT, Divergence
+from fdpo_ds.objective.divergences import EXPONENT_LIMIT, Divergence, SoundDivergence
 from fdpo_ds.objective.formula import numeric, t
 from fdpo_ds.objective.theory import Generator
 
@@ -55,6 +56,18 @@ def _split(node: Any, r: Tensor) -> tuple[Tensor, Tensor]:
     raise UserError(f"Cannot train with {node} in a generator's derivative. Write the formula without it.")
 
 
+def exact_score(slope: Any) -> Callable[[float], list[Any]]:
+    """s(r) − s(0) and s′(r) in exact arithmetic, from f′."""
+    curvature = (t * slope.diff(t)).replace(sympy.DiracDelta, lambda *_: 0)
+    functions = numeric(slope - slope.subs(t, 1)), numeric(curvature)
+
+    def at(r: float) -> list[Any]:
+        with mpmath.workdps(200):
+            return [function(mpmath.exp(r)) for function in functions]
+
+    return at
+
+
 class _Score:
     def __init__(self, generator: Generator) -> None:
         self._slope = generator.slope
@@ -81,15 +94,12 @@ class _Score:
         scores = self(r)
         scores.sum().backward()
         assert r.grad is not None
-        curvature = (t * generator.slope.diff(t)).replace(sympy.DiracDelta, lambda *_: 0)
-        exact = numeric(generator.slope - generator.slope.subs(t, 1)), numeric(curvature)
+        exact = exact_score(generator.slope)
         for point, exponent, *ours in zip(*(v.tolist() for v in (r, self.exponent(r), scores, r.grad)), strict=True):
             is_sound = all(map(mpmath.isfinite, ours))
             if is_sound and abs(point) < EXPONENT_LIMIT and exponent < EXPONENT_LIMIT:
-                with mpmath.workdps(200):
-                    truths = [function(mpmath.exp(point)) for function in exact]
                 is_sound = all(
-                    abs(our - truth) <= 1e-5 * abs(truth) + 1e-7 for our, truth in zip(ours, truths, strict=True)
+                    abs(our - truth) <= 1e-5 * abs(truth) + 1e-7 for our, truth in zip(ours, exact(point), strict=True)
                 )
             if not is_sound:
                 raise UserError(
@@ -104,4 +114,4 @@ def divergence_from_formula(formula: str) -> Divergence:
     if generator.start_note:
         logging.getLogger(__name__).warning(generator.start_note)
     score = _Score(generator)
-    return Divergence(formula, formula, score, score.exponent)
+    return SoundDivergence(formula, formula, score, score.exponent)

@@ -10,6 +10,7 @@ from fdpo_ds.objective.lookup import get_divergence
 from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.settings import ObjectiveSettings
+from fdpo_ds.objective.theory import Generator
 from tests import plain
 
 CASES = [(name, 0.5) for name in built_in()] + [("alpha", alpha) for alpha in (-2.0, 0.0, 0.999, 1.0, 3.0)]
@@ -77,6 +78,46 @@ def test_own_divergence():
     torch.testing.assert_close(
         fdpo_loss(*logps, divergence=hellinger, beta=2), fdpo_loss(*logps, divergence="alpha", beta=1)
     )
+
+
+@pytest.mark.parametrize(
+    ("generator", "score"),
+    [
+        ("(sqrt(t) - 1)**2", lambda r: 1 - (-r / 2).exp()),
+        ("log(t)**2/2", lambda r: r / r.exp()),
+        ("(t - 1)**2/2 + t*log(t)", lambda r: r.exp() + r + 7),
+        ("t*log(t) - (t + 1)*log((t + 1)/2)", lambda r: (2 * r.exp() / (1 + r.exp())).log()),
+    ],
+)
+def test_an_own_score_that_would_overflow_follows_its_tangent(generator, score):
+    sound = get_divergence(Divergence("own", generator, score)).score
+    r = torch.cat([-torch.logspace(-2, 4, 500), torch.logspace(-2, 4, 500)]).requires_grad_()
+    sound(r).sum().backward()
+    assert sound(r).isfinite().all() and r.grad.isfinite().all()
+    assert (r.grad[r < 0] > 0).all()
+    near = r[r.abs() < 20]
+    assert torch.equal(sound(near), score(near))
+
+
+def test_an_own_clip_is_kept():
+    score, r = built_in()["squaredpo"].score, torch.tensor([-9000.0, -70.0, 300.0])
+    with torch.inference_mode():
+        assert torch.equal(get_divergence(Divergence("own", "log(t)**2/2", lambda r: score(r))).score(r), score(r))
+
+
+@pytest.mark.parametrize(
+    "score",
+    [lambda r: r, lambda r: 2 * r * (-r).exp(), lambda r: r * (-r).exp().detach(), lambda r: r * math.nan],
+    ids=["another", "scaled", "detached", "nan"],
+)
+def test_a_score_that_is_not_the_derivative_is_refused(score):
+    with pytest.raises(UserError, match=r"not the derivative of log\(t\)"):
+        fdpo_loss(*torch.zeros(4, 1), divergence=Divergence("own", "log(t)**2/2", score))
+
+
+@pytest.mark.parametrize("alpha", [1 / 3, -2 / 7, math.pi, 0.1 + 0.2, 1e-40, 1 - 1e-16, 1e-6, 19.999999999999996])
+def test_alpha_with_all_its_digits_has_a_generator(alpha):
+    assert Generator(get_divergence("alpha", alpha).generator).argmin == 1
 
 
 def test_shapes_that_would_broadcast_are_refused():
