@@ -18,13 +18,14 @@ from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import DataCommandSettings, DryRunSettings, ScoreSettings, TrainSettings
 from fdpo_ds.errors import MEMORY_ADVICE, UserError, first_line
 from fdpo_ds.evaluation.settings import BENCHMARKS
-from fdpo_ds.flags import Parser, add_flags, read_flags, read_recipe, shield_values
+from fdpo_ds.flags import Parser, UnknownFlagError, add_flags, read_flags, shield_values
 from fdpo_ds.model.settings import MergeSettings
 from fdpo_ds.objective.settings import DivergenceSettings, SimplexSettings
 from fdpo_ds.schema import POSITIONAL, Settings
 from fdpo_ds.study.settings import StudySettings
 from fdpo_ds.tracking.settings import ReportSettings, SyncSettings
 from fdpo_ds.version import __version__
+from fdpo_ds.yaml_files import read_recipe
 
 log = logging.getLogger("fdpo_ds")
 
@@ -35,7 +36,11 @@ def _ranks(settings: DryRunSettings) -> int:
 
 def _train(settings: TrainSettings) -> None:
     # Here as well as in the run, so that a contradiction shows at once, and the file wins over the demo's defaults.
-    settings = DeepSpeedFile.read(settings.deepspeed).reconcile(settings, _ranks(settings))
+    file = DeepSpeedFile.read(settings.deepspeed)
+    file.check_clipping(settings)
+    settings = file.reconcile(settings, _ranks(settings))
+    if settings.needs_clipping and not settings.max_grad_norm:
+        log.warning("Gradients are not clipped, so one pair far from the reference can destroy this run.")
     if settings.model_name_or_path is None and not settings.dataset_name:
         log.info("No model and no data were given, so this is the demo: %s on a small bundled set of pairs.", MODEL)
         settings = as_demo(settings)
@@ -133,7 +138,14 @@ def _parser() -> Parser:
 
 
 def _read_settings(kind: type[Settings], arguments: Namespace, unknown: list[str]) -> Settings:
-    flagged, of_trl = read_flags(kind, arguments, unknown), getattr(arguments, "trl_config", None)
+    try:
+        flagged, of_trl = read_flags(kind, arguments, unknown), getattr(arguments, "trl_config", None)
+    except UnknownFlagError as error:
+        if kind is TrainSettings and trl_config.is_trl_key(error.flag.removeprefix("--")):
+            raise UserError(
+                f"There is no setting {error.flag}. TRL's own keys are read from a file, given as --trl_config."
+            ) from None
+        raise
     if of_trl and arguments.config:
         raise UserError("Give --config or --trl_config, not both.")
     if not (name := of_trl or arguments.config):
@@ -141,15 +153,23 @@ def _read_settings(kind: type[Settings], arguments: Namespace, unknown: list[str
     values = read_recipe(shipped.find(Path(name).expanduser(), "recipes"))
     if kind is TrainSettings and "grid" in values:
         raise UserError(f"{name} is a study. Run it with `fdpo study {name}`.")
-    if kind is TrainSettings and (of_trl or trl_config.is_trl_config(values)):
-        planned = {key: value for key, value in (values | flagged).items() if key in DryRunSettings.model_fields}
-        file = DeepSpeedFile.read((values | flagged).get("deepspeed"))
-        values = trl_config.from_trl(values, _ranks(DryRunSettings.parse(planned)), file, name, bool(of_trl))
-    elif kind is TrainSettings and "divergence" not in values | flagged:
-        log.info(
-            "%s names no divergence, so this is SquaredPO. If it is a file for TRL, pass it as --trl_config.", name
-        )
+    if of_trl:
+        return _read_as_trl(values, flagged, name)
+    if kind is TrainSettings:
+        trl_config.refuse_trl_keys(values, name, "pass the file as --trl_config, to have TRL's (DPO on all weights)")
+        if "divergence" not in values | flagged:
+            log.info("%s names no divergence. If it is a file for TRL, pass it as --trl_config.", name)
     return kind.parse(values | flagged, f"With {name}: ")
+
+
+def _read_as_trl(values: dict[str, Any], flagged: dict[str, Any], name: str) -> TrainSettings:
+    planned = {key: value for key, value in (values | flagged).items() if key in DryRunSettings.model_fields}
+    file = DeepSpeedFile.read((values | flagged).get("deepspeed"))
+    own = trl_config.from_trl(values, _ranks(DryRunSettings.parse(planned)), file, name)
+    settings = TrainSettings.parse(own | flagged, f"With {name}: ")
+    if not settings.max_grad_norm and "max_grad_norm" not in flagged:
+        settings.refuse_unclipped(f"{name}: max_grad_norm: 0")
+    return settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -14,9 +14,17 @@ class UserError(ValueError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """' Did you mean X?' when a known word is close, else nothing."""
-    close = get_close_matches(word, list(known), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    """' Did you mean X?' when a known word is a slip away, or is the only one that `word` is short for."""
+    by_letters = {_letters(name): name for name in known}
+    own = _letters(word)
+    longer = [letters for letters in by_letters if len(own) > 3 and letters.startswith(own)]
+    close = get_close_matches(own, by_letters, n=1, cutoff=0.8 if len(own) > 4 else 0.75) or longer * (len(longer) == 1)
+    return f" Did you mean {by_letters[close[0]]}?" if close else ""
+
+
+def _letters(word: str) -> str:
+    """Dashes, which all flags share, would make any two look alike."""
+    return "".join(filter(str.isalnum, word.lower()))
 
 
 def first_line(error: BaseException) -> str:

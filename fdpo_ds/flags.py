@@ -1,16 +1,24 @@
-"""Flags, YAML and --help, all made from a settings class."""
+"""Flags and --help, both made from a settings class."""
 
 import argparse
+import inspect
+import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-import yaml
 from pydantic.fields import FieldInfo
 
-from fdpo_ds import shipped
-from fdpo_ds.errors import UserError, first_line, suggestion
-from fdpo_ds.schema import POSITIONAL, Settings
+from fdpo_ds.errors import UserError, suggestion
+from fdpo_ds.schema import POSITIONAL, REPEATABLE, Settings
+
+_LIKE_A_FLAG = re.compile(r"[-‐‑–—−]+[A-Za-z][\w-]*(=| |$)")
+"""With one hyphen, or with the dash that a word processor makes of two."""
+
+
+class UnknownFlagError(UserError):
+    def __init__(self, flag: str, advice: str) -> None:
+        super().__init__(f"There is no setting {flag}.{advice}")
+        self.flag = flag
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,7 +29,7 @@ class Parser(argparse.ArgumentParser):
 def setting_groups(settings: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
     """The fields by the class that declares them, under that class's docstring."""
     for group in reversed(settings.__mro__):
-        names = [name for name in vars(group).get("__annotations__", {}) if name in settings.model_fields]
+        names = [name for name in inspect.get_annotations(group) if name in settings.model_fields]
         if names and issubclass(group, Settings):
             # A command's own docstring is its description.
             yield (
@@ -59,7 +67,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
         for name, field in fields.items():
             options: dict[str, Any] = {"metavar": "X", "default": argparse.SUPPRESS, "type": str.strip}
             if get_origin(field.annotation) is list:
-                options["nargs"] = "+"
+                options |= {"nargs": "+", "action": "extend" if REPEATABLE in field.metadata else "store"}
             elif get_origin(field.annotation) is Literal:
                 options["metavar"] = "|".join(get_args(field.annotation))
             elif bool in (field.annotation, *get_args(field.annotation)):
@@ -77,29 +85,12 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
 
 
 def read_flags(settings: type[Settings], arguments: argparse.Namespace, unknown: list[str]) -> dict[str, Any]:
-    if unknown:
-        word = unknown[0].strip().partition("=")[0]
-        flags = [spelling(name, field) for name, field in settings.model_fields.items()]
-        raise UserError(f"There is no setting {word}.{suggestion(word, flags) or ' See --help.'}")
     others = ("command", "config", "trl_config", "local_rank")
-    return {name: value for name, value in vars(arguments).items() if name not in others}
-
-
-def read_recipe(file: Path) -> dict[str, Any]:
-    if not file.exists():
-        raise UserError(f"There is no recipe {file}. {shipped.listing('recipes')}")
-    try:
-        text = file.read_bytes()
-        recipe, node = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        # Its own message quotes the line, which may hold a token.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"Cannot read the recipe {file}, line {line}: {error.problem}.") from None
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"Cannot read the recipe {file}: {first_line(error)}") from None
-    if not isinstance(recipe, dict) or node is None:
-        raise UserError(f"{file} must hold lines like `beta: 0.01`.")
-    names = [key.value for key, _ in node.value]
-    if repeated := [name for name in recipe if names.count(name) > 1]:
-        raise UserError(f"{file} sets {repeated[0]} twice. Keep one.")
-    return recipe
+    values = {name: value for name, value in vars(arguments).items() if name not in others}
+    # A flag that takes several values also takes any mistyped flag after it.
+    listed = [word for value in values.values() if isinstance(value, list) for word in value]
+    if strays := [word for word in listed if _LIKE_A_FLAG.match(word)] + unknown:
+        word = re.split("[= ]", strays[0].strip())[0]
+        flags = [spelling(name, field) for name, field in settings.model_fields.items()]
+        raise UnknownFlagError(word, suggestion(word, [*flags, "--config"]) or " See --help.")
+    return values

@@ -2,22 +2,37 @@
 
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from fdpo_ds.errors import UserError, suggestion
 
 POSITIONAL = "positional"
 """In a field's `Annotated`, makes it an argument without a flag."""
+REPEATABLE = "repeatable"
+"""In a list's `Annotated`, makes a second flag add to the first, where otherwise the last one wins."""
 SECRET = "secret"
 """In a field's `Annotated`, keeps a value that was refused out of the error."""
+
+
+def _is_numeric(annotation: Any) -> bool:
+    return annotation in (int, float) or any(map(_is_numeric, get_args(annotation)))
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML reads yes, no, on and off as truth values, and pydantic would go on to make them 1 and 0."""
+        field, items = cls.model_fields[info.field_name or ""], value if isinstance(value, list) else [value]
+        if any(isinstance(item, bool) for item in items) and _is_numeric(field.annotation):
+            raise ValueError("Input should be a number, not yes or no")
+        return value
 
     @field_validator("*")
     @classmethod

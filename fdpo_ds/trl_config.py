@@ -20,6 +20,10 @@ _SAID_BY = {
     "divergence": {"f_divergence_type"},
     "global_batch_size": {"per_device_train_batch_size", "gradient_accumulation_steps"},
 }
+_IN_DEEPSPEED_FILE = {
+    "per_device_train_batch_size": "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+}
 _OFF = (None, False)
 _ONLY: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
@@ -95,44 +99,64 @@ class _Translated(Settings):
     logging_steps: float = 10
 
 
-def _is_trl_key(key: Any) -> bool:
+def is_trl_key(key: Any) -> bool:
+    """Whether only TRL has it."""
     known = key in _Translated.model_fields or key in _ONLY or key in _NO_EFFECT
     return known or str(key).startswith(_NO_EFFECT_PREFIXES)
 
 
-def is_trl_config(values: dict[str, Any]) -> bool:
-    return any(map(_is_trl_key, values))
+def refuse_trl_keys(values: dict[str, Any], origin: str, way_to_keep: str) -> None:
+    """A key never decides how the others are read."""
+    if keys := list(filter(is_trl_key, values)):
+        raise UserError(
+            f"{origin} has keys that only TRL has: {', '.join(keys)}. Remove them to keep this program's defaults "
+            f"(SquaredPO with LoRA), or {way_to_keep}."
+        )
 
 
-def from_trl(values: dict[str, Any], ranks: int, file: DeepSpeedFile, origin: str, is_declared: bool) -> dict[str, Any]:
-    """`is_declared` says that the user called the file TRL's, where otherwise a key only suggests it."""
+def from_trl(values: dict[str, Any], ranks: int, file: DeepSpeedFile, origin: str) -> dict[str, Any]:
     trl = _Translated.parse(values, f"{origin}: ")
     _refuse_unsupported(values, trl, origin)
-    stated = {key: value for key, value in values.items() if not _is_trl_key(key) and value is not None}
+    _check_batch(trl.given(), file, origin)
+    stated = {key: value for key, value in values.items() if not is_trl_key(key) and value is not None}
     own = _with_periods(_with_adapter(_with_schedule(stated, trl, file), trl), trl, origin)
     own |= {"max_length": _NO_LIMIT} if values.get("max_length", 0) is None else {}
     own["dtype"] = _dtype(own.get("dtype", trl.torch_dtype), trl.bf16)
-    own["report_to"] = "none" if own.get("report_to") in ("none", ["none"], []) else "mlflow"
+    own["report_to"] = _tracker(own.get("report_to", "mlflow"))
     batch = trl.per_device_train_batch_size * trl.gradient_accumulation_steps * ranks
     for name, value in {"divergence": _DIVERGENCES[trl.f_divergence_type], "global_batch_size": batch}.items():
         if own.setdefault(name, value) != value and (keys := _SAID_BY[name] & values.keys()):
             raise UserError(f"{origin}: {name} contradicts {' and '.join(sorted(keys))}. Keep one.")
 
     overruled = [key for key in stated if key not in ("dtype", "report_to") and own.get(key, 0) != stated[key]]
-    if overruled and not is_declared and (ours := stated.keys() & _SAID_BY):
-        raise UserError(
-            f"{origin} mixes {min(ours)} with TRL's {next(filter(_is_trl_key, values))}, and as TRL's file it would "
-            f"lose {', '.join(overruled)}. Remove TRL's keys, or pass the file as --trl_config."
-        )
-    own = _DEFAULTS | own
-    shown = ("divergence", "beta", "learning_rate", "num_train_epochs", "global_batch_size", "lora_r")
-    summary = ", ".join(f"{name} {own[name]}" for name in shown)
-    log.info("%s is read as TRL's, with TRL's defaults: %s. Flags win over these.", origin, summary)
+    log.info("%s is read as TRL reads it, with TRL's defaults. Flags win over it.", origin)
     if overruled:
         log.info("As in TRL, these keys are not used with the others as they are: %s.", ", ".join(overruled))
-    if unused := [key for key in values if _is_trl_key(key) and key not in (*_Translated.model_fields, *_ONLY)]:
+    if unused := [key for key in values if is_trl_key(key) and key not in (*_Translated.model_fields, *_ONLY)]:
         log.info("These keys have no effect here: %s.", ", ".join(unused))
-    return own
+    return _DEFAULTS | own
+
+
+def _tracker(stated: Any) -> str:
+    names = [str(name) for name in (stated if isinstance(stated, list) else [stated])]
+    if set(names) <= {"none", "False"}:
+        return "none"
+    if others := [name for name in names if name != "mlflow"]:
+        log.warning(
+            "report_to: nothing is sent to %s. The run logs to MLflow instead; --report_to none turns that off.",
+            ", ".join(others),
+        )
+    return "mlflow"
+
+
+def _check_batch(values: dict[str, Any], file: DeepSpeedFile, origin: str) -> None:
+    """transformers stops here too."""
+    for key, path in _IN_DEEPSPEED_FILE.items():
+        if key in values and file.get(path, values[key]) != values[key]:
+            raise UserError(
+                f"{file.name}: {path} = {file.get(path)} contradicts {key}: {values[key]} in {origin}. "
+                'Make them agree, or write "auto".'
+            )
 
 
 def _with_adapter(own: dict[str, Any], trl: _Translated) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from fdpo_ds import cli
+from fdpo_ds.engine.settings import TrainSettings
+from fdpo_ds.errors import suggestion
 from tests import tiny
 from tests.ranks import flags, free_port
 
@@ -70,7 +72,17 @@ def test_shipped_recipes_load(recipe, parsed):
         ("--model_name_or_path m", None, "--dataset_name is required"),
         ("--deepspeed missing.json", None, "Cannot read the DeepSpeed file missing.json"),
         ("--config r.yaml", "betta: 1", "r.yaml: There is no setting betta. Did you mean beta?"),
-        ("--config r.yaml", "beta: 1\nbeta: 2", "r.yaml sets beta twice"),
+        ("--config r.yaml", "beta: 1\nbeta: 2", "r.yaml, line 2: it sets beta twice"),
+        ("--config r.yaml", "beta: yes", "--beta True: Input should be a number"),
+        ("--config r.yaml", "max_tokens_per_pack: on", "should be a number"),
+        ("--config r.yaml", "seed: 2024-01-01", "--seed '2024-01-01': Input should be a valid integer"),
+        ("--config r.yaml", "report_to: wandb", "'mlflow' or 'none'"),
+        ("--ignore_columns ctx -beta 0.5", None, "no setting -beta. Did you mean --beta?"),
+        ("--dataset_name a.jsonl —beta=0.5", None, "no setting —beta. Did you mean --beta?"),
+        ("--loss_type ipo", None, "no setting --loss_type. TRL's own keys are read from a file"),
+        ("--deepspeed r.yaml", '{"gradient_clipping": 0.0}', "gradient_clipping = 0 turns gradient clipping off"),
+        ("--deepspeed r.yaml", '{"gradient_clipping": true}', "should be a number"),
+        ("--deepspeed r.yaml", '{"bf16": {"enabled": true, "enabled": false}}', "it sets enabled twice"),
         ("--config tldr", None, "no recipe tldr. The shipped ones are study_"),
         ("--config study_smollm2_cpu", None, "Run it with `fdpo study"),
         ("--config r.yaml", "beta: [1", "Cannot read the recipe r.yaml"),
@@ -81,6 +93,24 @@ def test_mistakes_are_named(arguments, recipe, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["train", *arguments.split()])
     assert message in capsys.readouterr().err
+
+
+def test_values_may_start_with_a_dash(parsed):
+    settings = parsed("--label_values", "-1", "1", "--divergence", "-log(t)", "--run_name", "-beta")
+    assert (settings.label_values, settings.divergence, settings.run_name) == (["-1", "1"], "-log(t)", "-beta")
+
+
+@pytest.mark.parametrize(
+    ("word", "meant"),
+    [
+        *[("--loss_type", None), ("--lr", None), ("--output", "--output_dir"), ("--max_seq_len", None)],
+        *[("--bta", "--beta"), ("--sead", "--seed"), ("--learning-rate", "--learning_rate"), ("--lora", "--lora_r")],
+        *[("--model", "--model_name_or_path"), ("--weights", None), ("--save_path", None), ("--data_type", None)],
+    ],
+)
+def test_only_what_is_close_is_suggested(word, meant):
+    known = [f"--{name}" for name in TrainSettings.model_fields]
+    assert suggestion(word, known) == (f" Did you mean {meant}?" if meant else "")
 
 
 def test_a_hostfile_launch_on_two_nodes(model_dir, data_file):

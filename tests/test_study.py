@@ -132,7 +132,7 @@ def test_shipped_studies_compare_the_three_objectives_and_name_no_judge(file):
         ),
         ({"grid": {"validation_size": [None]}, "evaluations": [{"benchmark": "validation"}]}, "no data is held out"),
         ({"grid": {"max_steps": [3]}, "evaluations": [{"benchmark": "mt_bench", "epochs": 1}]}, "no epoch 1"),
-        ({"grid": {}, "train": {"bf16": True}}, "no keys of TRL's"),
+        ({"grid": {}, "train": {"bf16": True}}, "only TRL has: bf16"),
     ],
 )
 def test_mistakes_are_named_before_anything_runs(content, message):

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from tests.ranks import fdpo
 def read(parsed):
     def settings(text, *flags):
         Path("trl.yaml").write_text(text)
-        return parsed("--config", "trl.yaml", *flags)
+        return parsed("--trl_config", "trl.yaml", *flags)
 
     return settings
 
@@ -33,7 +34,7 @@ def test_a_trl_file_trains_the_model_that_trl_trains(model_dir, data_file):
         "adam_epsilon: 1e-4\nf_divergence_type: js_divergence\nper_device_train_batch_size: 3\n"
         "gradient_accumulation_steps: 2\nbf16: false\nuse_cpu: true\nreport_to: none\nlogging_steps: 1\n"
     )
-    fdpo("train", ranks=2, config="trl.yaml")
+    fdpo("train", ranks=2, trl_config="trl.yaml")
 
     words = ["--config", "trl.yaml", "--gradient_accumulation_steps", "4", "--output_dir", "trl"]
     _, config, model = TrlParser((ScriptArguments, DPOConfig, ModelConfig)).parse_args_and_config(words)
@@ -60,7 +61,7 @@ def test_every_key_of_trl_is_known_and_its_defaults_are_ours(read):
     everything = read(json.dumps(defaults))
     assert everything.recipe() == read("do_train: true").recipe()
     assert (everything.divergence, everything.global_batch_size, everything.lora_r) == ("dpo", 8, 0)
-    assert not any(map(trl_config.is_trl_config, ({name: 1} for name in TrainSettings.model_fields)))
+    assert not any(map(trl_config.is_trl_key, TrainSettings.model_fields))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,38 @@ def test_the_batch_follows_the_ranks_and_flags_win(read, parsed):
     text = "per_device_train_batch_size: 2\ngradient_accumulation_steps: 3"
     assert read(text, "--dry_run", "--world_size", 4).global_batch_size == 24
     assert read(text, "--divergence", "squaredpo", "--global_batch_size", 5).global_batch_size == 5
-    assert (read("beta: 0.2").divergence, parsed("--trl_config", "trl.yaml").divergence) == ("squaredpo", "dpo")
+    assert (read("beta: 0.2").divergence, parsed("--config", "trl.yaml").divergence) == ("dpo", "squaredpo")
+
+
+@pytest.mark.parametrize("line", ["logging_steps: 10", "bf16: true", "loss_type: sigmoid", "dataloader_num_workers: 2"])
+def test_config_never_reads_a_file_as_trl_does(line, parsed, capsys):
+    Path("r.yaml").write_text(f"{(tiny.ROOT / 'recipes/tldr_llama3_8b.yaml').read_text()}{line}")
+    with pytest.raises(SystemExit, match="2"):
+        parsed("--config", "r.yaml")
+    assert re.search(f"only TRL has: {line.partition(':')[0]}. Remove them .* --trl_config", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("stated", "tracker", "is_announced"),
+    [
+        ("wandb", "mlflow", True),
+        ("[mlflow, wandb]", "mlflow", True),
+        ("mlflow", "mlflow", False),
+        ("[]", "none", False),
+    ],
+)
+def test_another_tracker_is_replaced_aloud(stated, tracker, is_announced, read, capsys):
+    assert read(f"report_to: {stated}").report_to == tracker
+    assert ("nothing is sent to wandb" in capsys.readouterr().out) == is_announced
+
+
+def test_a_file_turns_clipping_off_only_for_a_bounded_gradient(read, capsys):
+    assert read("max_grad_norm: 0").max_grad_norm == 0
+    assert read("max_grad_norm: 0", "--divergence", "squaredpo", "--max_grad_norm", 0).max_grad_norm == 0
+    for text, flags in [("", ["--divergence", "squaredpo"]), ("f_divergence_type: forward_kl", [])]:
+        with pytest.raises(SystemExit, match="2"):
+            read(f"max_grad_norm: 0.0\n{text}", *flags)
+        assert "trl.yaml: max_grad_norm: 0 turns gradient clipping off" in capsys.readouterr().err
 
 
 def test_a_deepspeed_schedule_wins_as_it_does_in_trl(read):
@@ -108,7 +140,7 @@ def test_a_deepspeed_schedule_wins_as_it_does_in_trl(read):
 
 def test_peft_chooses_the_layers_that_trl_would_adapt(common):
     Path("trl.yaml").write_text("use_peft: true\nnum_train_epochs: 1\nreport_to: none\noutput_dir: out")
-    fdpo("train", config="trl.yaml", **common)
+    fdpo("train", trl_config="trl.yaml", **common)
     assert sorted(json.loads(Path("out/final/adapter_config.json").read_text())["target_modules"]) == [
         "q_proj",
         "v_proj",
@@ -128,7 +160,8 @@ def test_peft_chooses_the_layers_that_trl_would_adapt(common):
         "ld_alpha: 0",
         "accelerator_config: {split_batches: true}",
         "use_bnb_nested_quant: false\nload_in_4bit: true",
-        "lora_r: 8\ndivergence: chipo\nbf16: true",
+        "gradient_accumulation_steps: 2\ndeepspeed: ds.json",
+        "gradient_accumulation_steps: yes",
         "f_divergence_type: tv",
         "label_smoothing: 0.1\nbf16: true",
         "lr_scheduler_type: polynomial\nbf16: true",
@@ -138,6 +171,7 @@ def test_peft_chooses_the_layers_that_trl_would_adapt(common):
     ],
 )
 def test_what_would_change_the_result_is_refused_by_name(text, read, capsys):
+    Path("ds.json").write_text('{"gradient_accumulation_steps": 4}')
     with pytest.raises(SystemExit, match="2"):
         read(f"{text}\nhub_token: hf_made_up")
     shown = capsys.readouterr()

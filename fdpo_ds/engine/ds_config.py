@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import hjson
 
 from fdpo_ds import shipped
-from fdpo_ds.engine.settings import OptimizerSettings
+from fdpo_ds.engine.settings import EngineSettings, OptimizerSettings
 from fdpo_ds.errors import UserError
 from fdpo_ds.schema import Settings
 
@@ -26,6 +26,12 @@ _SAME_AS_SETTING = {
     "scheduler.params.warmup_num_steps": "warmup_steps",
 }
 _SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_WARMUP = ("warmup_num_steps", "warmup_type")
+_SCHEDULE_PARAMS = {
+    "WarmupLR": (*_WARMUP, "warmup_min_lr", "warmup_max_lr"),
+    "WarmupDecayLR": (*_WARMUP, "warmup_min_lr", "warmup_max_lr", "total_num_steps"),
+    "WarmupCosineLR": (*_WARMUP, "warmup_min_ratio", "cos_min_ratio", "total_num_steps"),
+}
 _UNSUPPORTED = {
     "fp16.enabled": "float16 cannot hold SquaredPO's gradients; use bf16",
     "amp.enabled": "use bf16",
@@ -36,6 +42,14 @@ _UNSUPPORTED = {
     "zero_optimization.zero_quantized_nontrainable_weights": "it would change the log-probs",
 }
 _OWNED_SECTIONS = ("optimizer", "scheduler", "fp16", "bf16", "bfloat16", "torch_autocast", "train_batch_size")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    section: dict[str, Any] = {}
+    for key, value in pairs:
+        if section.setdefault(key, value) != value:
+            raise ValueError(f"it sets {key} twice. Keep one")
+    return section
 
 
 def _without_auto(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,8 +75,8 @@ class DeepSpeedFile:
         else:
             try:
                 text = shipped.find(Path(source), "ds_configs").read_text(encoding="utf-8-sig")
-                name, values = str(source), hjson.loads(text)
-            except (OSError, ValueError, TypeError) as error:
+                name, values = str(source), hjson.loads(text, object_pairs_hook=_without_repeats)
+            except (OSError, ValueError, TypeError, RecursionError) as error:
                 known = shipped.listing("ds_configs")
                 raise UserError(f"Cannot read the DeepSpeed file {source}: {error}. {known}") from None
         if (
@@ -99,17 +113,35 @@ class DeepSpeedFile:
         optimizer = str(self.get("optimizer.type", "AdamW"))
         if optimizer.lower() not in ("adam", "adamw") or not self.get("optimizer.params.adam_w_mode", True):
             raise UserError(f"{self.name}: the optimizer must be AdamW. Remove the optimizer section.")
-        if self.get("scheduler.type", "WarmupLR") not in _SCHEDULES:
+        if str(self.get("scheduler.type", "WarmupLR")) not in _SCHEDULES:
             raise UserError(f"{self.name}: scheduler.type must be one of {', '.join(_SCHEDULES)}, or left out.")
+        if kind := self.get("scheduler.type"):
+            self._check_schedule(kind, self.get("scheduler.params", {}))
+
+    def _check_schedule(self, kind: str, params: Any) -> None:
+        """DeepSpeed would only find these after the reference pass, or not at all."""
+        if not isinstance(params, dict):
+            raise UserError(f"{self.name}: scheduler.params must be a section of names and values.")
+        for name, value in params.items():
+            said = f"{self.name}: scheduler.params.{name} = {value}"
+            if name not in _SCHEDULE_PARAMS[kind] and (name, value) != ("last_batch_iteration", -1):
+                raise UserError(f"{said} is not supported. {kind} takes {', '.join(_SCHEDULE_PARAMS[kind])}.")
+            if name == "warmup_type" and value not in ("log", "linear"):
+                raise UserError(f"{said}. Use log or linear.")
+            if name.endswith("_ratio") and not _is_between(0, value, 1):
+                raise UserError(f"{said} must be from 0 to 1, or the rate would leave the range that was asked for.")
 
     def _statements(self, ranks: int) -> Iterator[tuple[str, str, Any]]:
         """What the file says, and the setting and the value that this amounts to."""
         for path, setting in _SAME_AS_SETTING.items():
             if (value := self.get(path)) is not None:
                 yield f"{path} = {value}", setting, value
-        betas = self.get("optimizer.params.betas", ())
-        for setting, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=False):
-            yield f"optimizer.params.betas = {betas}", setting, beta
+        betas = self.get("optimizer.params.betas", ["auto", "auto"])
+        if not isinstance(betas, list | tuple) or len(betas) != 2:
+            raise UserError(f'{self.name}: optimizer.params.betas = {betas} must be two numbers, or "auto".')
+        for setting, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=True):
+            if beta != "auto":
+                yield f"optimizer.params.betas = {betas}", setting, beta
         for path in ("bf16.enabled", "bfloat16.enabled"):
             if (value := self.get(path)) is not None and not self.get("torch_autocast.enabled"):
                 yield f"{path} = {str(value).lower()}", "dtype", "bfloat16" if value else "float32"
@@ -131,7 +163,19 @@ class DeepSpeedFile:
                 raise UserError(f'{self.name}: {said} contradicts {origins[name]}. Make them agree, or write "auto".')
             values.setdefault(name, value)
             origins.setdefault(name, said)
-        return settings.parse(values, f"{self.name}: ")
+        settings = settings.parse(values, f"{self.name}: ")
+        floor = self.get("scheduler.params.warmup_min_lr", 0)
+        if isinstance(settings, OptimizerSettings) and not _is_between(0, floor, settings.learning_rate):
+            raise UserError(
+                f"{self.name}: scheduler.params.warmup_min_lr = {floor} must be from 0 to the learning rate, "
+                f'{settings.learning_rate:g}. Lower it, or write "auto".'
+            )
+        return settings
+
+    def check_clipping(self, settings: EngineSettings) -> None:
+        """`settings` are the user's own, not yet reconciled."""
+        if self.get("gradient_clipping") == 0 and "max_grad_norm" not in settings.model_fields_set:
+            settings.refuse_unclipped(f"{self.name}: gradient_clipping = 0")
 
     def completed(
         self, stage: int, *, is_bf16: bool = False, hidden: int = 0, trainable: int = 0, clip: float = 0
@@ -173,7 +217,13 @@ class DeepSpeedFile:
         warmup = warmup_steps(settings, total_steps)
         if kind is None or not (warmup or stated.get("warmup_min_lr") or stated.get("cos_min_ratio")):
             return None
-        params = {"warmup_num_steps": max(warmup, 1)} | ({} if kind == "WarmupLR" else {"total_num_steps": total_steps})
+        # Left out, these would take DeepSpeed's defaults, such as a peak rate of 0.001.
+        filled = {
+            "warmup_max_lr": settings.learning_rate,
+            "warmup_num_steps": max(warmup, 1),
+            "total_num_steps": total_steps,
+        }
+        params = {name: value for name, value in filled.items() if name in _SCHEDULE_PARAMS[kind]}
         return {"type": kind, "params": stated | params}
 
     def for_scoring(self, offload: bool) -> "DeepSpeedFile":
@@ -187,6 +237,10 @@ class DeepSpeedFile:
 def warmup_steps(settings: OptimizerSettings, total_steps: int | None) -> int:
     steps = settings.warmup_steps
     return math.ceil(steps * (total_steps or 0) if steps < 1 else steps)
+
+
+def _is_between(low: float, value: Any, high: float) -> bool:
+    return type(value) in (int, float) and low <= value <= high
 
 
 def _agree(setting: Any, stated: Any) -> bool:

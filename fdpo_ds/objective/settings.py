@@ -3,7 +3,8 @@ from typing import Annotated
 
 from pydantic import Field, InstanceOf, PlainValidator
 
-from fdpo_ds.objective.divergences import Divergence
+from fdpo_ds.errors import UserError
+from fdpo_ds.objective.divergences import Divergence, built_in
 from fdpo_ds.objective.lookup import checked_divergence
 from fdpo_ds.schema import POSITIONAL, Settings
 
@@ -27,6 +28,20 @@ class ObjectiveSettings(Settings):
     """The assumed share of flipped labels (conservative DPO)."""
     nll_weight: float = Field(0.0, ge=0)
     """The weight of an added term: the chosen response's negative log-likelihood per token."""
+
+    @property
+    def needs_clipping(self) -> bool:
+        """Unless the score's slope is known to be bounded, one pair can give a gradient norm of 1e20."""
+        known = built_in(self.f_alpha_divergence_coef).get(self.divergence)  # type: ignore[arg-type]
+        return known is None or known.exponent is not None
+
+    def refuse_unclipped(self, statement: str) -> None:
+        """For a file written for another trainer, where no clipping is a harmless default."""
+        if self.needs_clipping:
+            raise UserError(
+                f"{statement} turns gradient clipping off. This objective's gradient is unbounded, so one pair could "
+                "destroy the run. Remove that line, or confirm it with --max_grad_norm 0."
+            )
 
 
 class GeneratorSettings(Settings):

@@ -6,7 +6,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import Field
 
 from fdpo_ds import shipped
@@ -15,14 +14,14 @@ from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.errors import UserError, suggestion
 from fdpo_ds.evaluation.settings import BENCHMARKS, BenchmarkFileSettings, EvalSettings, JudgeSettings
-from fdpo_ds.flags import read_recipe
 from fdpo_ds.model.settings import LoadingSettings, ScoringSettings
 from fdpo_ds.schema import Settings
 from fdpo_ds.storage import file_name, hash_values
 from fdpo_ds.study.settings import StudySettings
 from fdpo_ds.tracking.folder import has_checkpoint, is_finished
 from fdpo_ds.tracking.runs import read_record
-from fdpo_ds.trl_config import is_trl_config
+from fdpo_ds.trl_config import refuse_trl_keys
+from fdpo_ds.yaml_files import parse_yaml, read_recipe
 
 MOST_RUNS = 1000
 _OF_THE_STUDY = ("output_dir", "dry_run", "reference_only", "mlflow_parent_run")
@@ -98,8 +97,6 @@ def make_plan(settings: StudySettings) -> Plan:
         base = read_recipe(beside if beside.is_file() else shipped.find(file.config, "recipes"))
         base.pop("output_dir", None)
     train, grid, entries = base | file.train, dict(file.grid), [dict(entry) for entry in file.evaluations]
-    if is_trl_config(train):
-        raise UserError(f"{path}: a study takes no keys of TRL's. `fdpo train --dry_run` prints what they amount to.")
     whole_file = {"train": dict(train), "grid": file.grid, "evaluations": file.evaluations}
     changes = settings.given_for(JudgeSettings) | settings.given_for(BenchmarkFileSettings)
     of_evaluations = {name for kind in BENCHMARKS.values() for name in kind.model_fields}
@@ -109,6 +106,7 @@ def make_plan(settings: StudySettings) -> Plan:
         for entry in entries:
             entry |= {name: value} if name in entry and name not in grid else {}
 
+    refuse_trl_keys(train | grid, str(path), "write in what `fdpo train --trl_config FILE --dry_run` prints for them")
     folder = settings.output_dir or Path("runs", path.stem)
     tasks = _tasks(train, grid, folder, f"{path}: ")
     shared = {name: train[name] for name in _SHARED_WITH_EVALUATIONS if name in train}
@@ -122,12 +120,9 @@ def make_plan(settings: StudySettings) -> Plan:
 
 def _assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
-    try:
-        if equals:
-            return name.strip(), yaml.safe_load(value)
-    except yaml.YAMLError:
-        pass
-    raise UserError(f"--set {text}: write it like beta=0.1 or 'seed=[1, 2]'.")
+    if not equals:
+        raise UserError(f"--set {text}: write it like beta=0.1 or 'seed=[1, 2]'.")
+    return name.strip(), parse_yaml(value, f"--set {name}")
 
 
 def _tasks(train: dict[str, Any], grid: dict[str, Any], folder: Path, origin: str) -> list[Task]:
@@ -143,7 +138,7 @@ def _tasks(train: dict[str, Any], grid: dict[str, Any], folder: Path, origin: st
         settings = TrainSettings.parse(train | dict(zip(names, values, strict=True)), origin)
         if not (settings.model_name_or_path and settings.dataset_name):
             raise UserError(f"{origin}model_name_or_path and dataset_name are required, under train or config.")
-        DeepSpeedFile.read(settings.deepspeed)
+        DeepSpeedFile.read(settings.deepspeed).check_clipping(settings)
         point = {name: getattr(settings, name) for name in names}
         own = folder / ("-".join(_words(name, value) for name, value in point.items()) or "run")
         if own in tasks:

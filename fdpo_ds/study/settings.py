@@ -5,7 +5,7 @@ from pydantic import Field
 
 from fdpo_ds.data.settings import Words
 from fdpo_ds.evaluation.settings import BenchmarkFileSettings, JudgeSettings
-from fdpo_ds.schema import POSITIONAL
+from fdpo_ds.schema import POSITIONAL, REPEATABLE
 
 
 class StudySettings(BenchmarkFileSettings, JudgeSettings):
@@ -15,7 +15,7 @@ class StudySettings(BenchmarkFileSettings, JudgeSettings):
     """A study's YAML file, or the name of a shipped one."""
     output_dir: Path | None = None
     """The study's folder. Default: runs/ and the file's name."""
-    set: Words = Field([])
+    set: Annotated[Words, REPEATABLE] = Field([])
     """NAME=VALUE, to change the file: a line of its grid, else a training setting, else one of its evaluations'."""
     parallel: int = Field(1, gt=0)
     """Runs at a time, which divide this machine's GPUs or cores. With slurm, a limit on the array, if given."""
