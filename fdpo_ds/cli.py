@@ -134,6 +134,7 @@ def _parser() -> Parser:
         if settings is TrainSettings:
             command.add_argument("--trl_config", metavar="YAML", help="A file for `trl dpo`, with TRL's defaults.")
         add_flags(command, settings)
+    commands.add_parser("deepspeed", help="The deepspeed launcher, passing formulas and HF_* variables to other nodes.")
     return parser
 
 
@@ -177,8 +178,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         # Batch jobs often run in an ASCII locale, and messages hold β and ×.
         sys.stdout.reconfigure(errors="backslashreplace")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["deepspeed"]:
+        # Its arguments are the launcher's, and pass through untouched.
+        log.setLevel(logging.INFO)
+        _lazily("engine.launcher", "launch")(words[1:])
+        return
     try:
-        arguments, unknown = _parser().parse_known_args(shield_values(sys.argv[1:] if argv is None else argv))
+        arguments, unknown = _parser().parse_known_args(shield_values(words))
         if arguments.command in ("train", "score"):
             cluster.adopt_slurm_ranks()
         libraries.quieten()
@@ -191,11 +198,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         if os.environ.get("RANK", "0") == "0":
             cluster.requeue_if_asked()
         _leave_together()
-        raise SystemExit(cluster.STOPPED_EXIT_CODE) from None
+        code = cluster.INTERRUPTED_EXIT_CODE if cluster.StopSignal.was_ctrl_c() else cluster.STOPPED_EXIT_CODE
+        raise SystemExit(code) from None
     except (UserError, OSError) as error:
         _fail(f"Error: {error}", 2)
     except KeyboardInterrupt:
-        _fail("Interrupted.", 130)
+        _fail("Interrupted.", cluster.INTERRUPTED_EXIT_CODE)
     except Exception as error:
         if type(error).__name__ == "OutOfMemoryError":
             _fail(f"Error: {first_line(error).partition(' GPU ')[0]} {MEMORY_ADVICE}", 2)
@@ -204,11 +212,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _leave_together() -> None:
-    """A launcher ends all ranks when one exits with an error, so the others wait for the first to close its records."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized():
-        distributed.barrier()
-        distributed.destroy_process_group()
+        import_module("fdpo_ds.engine.shutdown").leave_together()
 
 
 def _fail(message: str, code: int) -> NoReturn:

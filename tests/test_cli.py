@@ -1,8 +1,10 @@
 """The commands as users type them."""
 
+import atexit
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from fdpo_ds import cli
+from fdpo_ds import PreferenceEngine, cli
 from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.errors import suggestion
 from tests import tiny
-from tests.ranks import flags, free_port
+from tests.ranks import flags, free_port, on_ranks
 
 BIN = Path(sys.executable).parent
 ZERO3 = tiny.ROOT / "ds_configs/zero3.json"
@@ -151,3 +153,61 @@ def test_launchers(launcher, model_dir, data_file):
     shell(*launcher.format(port=free_port()).split(), *settings)
     assert json.loads(Path("out/run.json").read_text())["facts"]["world_size"] == 2
     assert Path("out/final/adapter_model.safetensors").exists()
+
+
+def _gloo_threads_at_exit(arguments, is_interrupted):
+    step = PreferenceEngine.train_step
+
+    def interrupted(*args):
+        metrics = step(*args)
+        os.kill(os.getpid(), signal.SIGINT)
+        return metrics
+
+    if is_interrupted:
+        PreferenceEngine.train_step = interrupted
+    handlers, code = [], 0
+    atexit.register = handlers.append
+    try:
+        cli.main(["train", *arguments])
+    except SystemExit as end:
+        code = end.code
+    for handler in reversed(handlers):
+        handler()
+    names = [file.read_text() for file in Path("/proc/self/task").glob("*/comm")]
+    return code, [name for name in names if "gloo_runloop" in name]
+
+
+def test_ctrl_c_saves_and_no_gloo_thread_outlives_python(common):
+    arguments = flags(**common, output_dir="out", report_to="none", global_batch_size=4)
+    assert [code for code, _ in on_ranks(2, _gloo_threads_at_exit, arguments, True)] == [130, 130]
+    assert [path.name for path in Path("out/checkpoints").iterdir()] == ["step-1"]
+    assert on_ranks(2, _gloo_threads_at_exit, arguments, False) == [(0, [])] * 2
+    assert [step["step"] for step in tiny.read_jsonl("out/metrics.jsonl")] == [1, 2, 3]
+
+
+def _launch_through(pdsh, arguments):
+    os.environ["PATH"] = f"{pdsh.parent}:{os.environ['PATH']}"
+    cli.main(["deepspeed", "--hostfile", "hosts", "--no_ssh_check", "--master_addr", "127.0.0.1", *arguments])
+
+
+def test_other_nodes_get_the_same_arguments_and_variables(monkeypatch, capsys):
+    # As pdsh and ssh do: the words after the options are joined and read by a shell with none of our variables.
+    # In place of DeepSpeed's launcher on that node, a script says what it was given.
+    pdsh = Path("pdsh").resolve()
+    pdsh.write_text(f"""#!{sys.executable}
+import os, re, sys
+line = re.sub("%([%hun])", lambda found: "%" if found[1] == "%" else "0", " ".join(sys.argv[6:]))
+os.execve("/bin/bash", ["bash", "-c", line.replace("-m deepspeed.launcher.launch", "node.py")], {{}})
+""")
+    pdsh.chmod(0o755)
+    Path("node.py").write_text("import json, os, sys; json.dump([sys.argv, dict(os.environ)], open('seen', 'w'))")
+    Path("hosts").write_text("localhost slots=1\n127.0.0.1 slots=1\n")
+    passed = {"HF_HOME": "/my models/$x", "HF_HUB_OFFLINE": "1", "FDPO_CACHE": "/a%h"}
+    for name, value in (passed | {"HF_TOKEN": "hf_made_up", "MLFLOW_TRACKING_PASSWORD": "made_up"}).items():
+        monkeypatch.setenv(name, value)
+    arguments = [str(SCRIPT), "--divergence", "log(t)**2/2", "--run_name", "it's $HOME; 5%n", "--x", '{"a":"b"}', ""]
+    on_ranks(1, _launch_through, pdsh, arguments)
+    argv, environment = json.loads(Path("seen").read_text())
+    assert argv[-len(arguments) :] == arguments
+    assert passed.items() <= environment.items() and "HF_TOKEN" not in environment
+    assert "made_up" not in capsys.readouterr().out

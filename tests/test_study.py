@@ -86,9 +86,11 @@ def test_one_failed_run_does_not_stop_the_others(monkeypatch):
 def test_lanes_divide_the_gpus(monkeypatch):
     monkeypatch.setattr(local, "visible_devices", lambda: [torch.device("cuda", index) for index in range(4)])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,3,5,7")
-    monkeypatch.setattr(subprocess, "Popen", lambda command, env, **_: (command, env["CUDA_VISIBLE_DEVICES"]))
-    command, devices = local.Lane(1, 2).start(Path("c.yaml"))
-    assert ("--nproc-per-node=2" in command, devices) == (True, "5,7")
+    started = []
+    monkeypatch.setattr(subprocess, "Popen", lambda command, env, **_: started.append(env))
+    local.Lane(1, 2).start(Path("c.yaml"))
+    places = [(env["CUDA_VISIBLE_DEVICES"], env["LOCAL_RANK"], env["WORLD_SIZE"]) for env in started]
+    assert places == [("5,7", "0", "2"), ("5,7", "1", "2")]
     with pytest.raises(UserError, match="more than the 4 GPUs"):
         local.Lane(0, 5)
 

@@ -1,25 +1,21 @@
 """Training a study's runs on this machine, each in a process of its own."""
 
-import ctypes
 import os
 import signal
-import subprocess
 import sys
 import time
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 
-from fdpo_ds.cluster import STOPPED_EXIT_CODE, Stopped, StopSignal
+from fdpo_ds.cluster import STOPPED_EXIT_CODE, LocalRanks, Stopped, StopSignal
 from fdpo_ds.errors import UserError
 from fdpo_ds.model.devices import visible_devices
 from fdpo_ds.study.plan import Task
 from fdpo_ds.tracking.runs import read_record
 
 _POLL_SECONDS = 0.5
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Lane:
@@ -27,7 +23,7 @@ class Lane:
 
     def __init__(self, number: int, lanes: int) -> None:
         devices = visible_devices()
-        self._ranks, self._environment = 1, {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600", **os.environ}
+        self._ranks, self._environment = 1, dict(os.environ)
         if devices[0].type == "cuda":
             if lanes > len(devices):
                 raise UserError(f"--parallel {lanes} is more than the {len(devices)} GPUs here. Lower it.")
@@ -38,28 +34,10 @@ class Lane:
         if lanes * self._ranks > 1:
             self._environment.setdefault("OMP_NUM_THREADS", str(max(1, cores)))
 
-    def start(self, config: Path, *flags: str, output: Path | None = None) -> subprocess.Popen[bytes]:
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={self._ranks}"]
-        command = [
-            sys.executable,
-            *launcher * (self._ranks > 1),
-            "-m",
-            "fdpo_ds.train",
-            "--config",
-            str(config),
-            *flags,
-        ]
-        # Ctrl-C, and this process's end however it comes, reach the run only as the signal to save and stop.
-        tie_to_parent = partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+    def start(self, config: Path, *flags: str, output: Path | None = None) -> LocalRanks:
+        command = [sys.executable, "-m", "fdpo_ds.train", "--config", str(config), *flags]
         with output.open("a") if output else nullcontext() as stream:
-            return subprocess.Popen(
-                command,
-                env=self._environment,
-                stdout=stream,
-                stderr=stream,
-                start_new_session=True,
-                preexec_fn=tie_to_parent,
-            )
+            return LocalRanks(command, self._ranks, self._environment, stream)
 
 
 def score_reference(config: Path) -> None:
@@ -68,6 +46,8 @@ def score_reference(config: Path) -> None:
         process = Lane(0, 1).start(config, "--reference_only")
         while process.poll() is None:
             _pause([process])
+    if process.returncode == STOPPED_EXIT_CODE:
+        raise Stopped
     if process.returncode:
         raise UserError("The reference pass failed, for the reason above.")
 
@@ -75,7 +55,7 @@ def score_reference(config: Path) -> None:
 def train_all(tasks: list[Task], configs: list[Path], parallel: int) -> dict[str, str]:
     """One run's failure does not stop the others. Returns why each one failed, by its name."""
     free, waiting = [Lane(number, parallel) for number in range(parallel)], list(zip(tasks, configs, strict=True))
-    running: dict[subprocess.Popen[bytes], tuple[Task, Lane, int]] = {}
+    running: dict[LocalRanks, tuple[Task, Lane, int]] = {}
     failures = {}
     form = "{l_bar}{bar}| {n:.2f}/{total} runs, {remaining} left"
     bar = tqdm(desc="Training", total=len(tasks), initial=sum(map(_share_done, tasks)), bar_format=form, smoothing=0)
@@ -99,8 +79,8 @@ def train_all(tasks: list[Task], configs: list[Path], parallel: int) -> dict[str
     return failures
 
 
-def _pause(processes: list[subprocess.Popen[bytes]]) -> None:
-    """A stop signal or Ctrl-C is passed on, and the runs get the time to save."""
+def _pause(processes: list[LocalRanks]) -> None:
+    """A stop signal or Ctrl-C is passed on, and the runs get the time to save. A second Ctrl-C ends them."""
     try:
         time.sleep(_POLL_SECONDS)
         if StopSignal.received or any(process.poll() == STOPPED_EXIT_CODE for process in processes):
@@ -108,8 +88,12 @@ def _pause(processes: list[subprocess.Popen[bytes]]) -> None:
     except (Stopped, KeyboardInterrupt):
         for process in processes:
             process.send_signal(signal.SIGTERM)
-        for process in processes:
-            process.wait()
+        try:
+            for process in processes:
+                process.wait()
+        except KeyboardInterrupt:
+            for process in processes:
+                process.send_signal(signal.SIGKILL)
         raise
 
 
