@@ -13,12 +13,24 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 MASTER_ADDR=${MASTER_ADDR:-$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')}
 export MASTER_ADDR FDPO_REQUEUE=1
 
-# One rank for each GPU, unless sbatch was told how many tasks to run.
+# One rank for each GPU, however many tasks sbatch was told of. Without GPUs, one for each task.
 layout=()
-gpus=${SLURM_GPUS_ON_NODE:-1}
-if [[ ${SLURM_NTASKS:-0} -le $SLURM_JOB_NUM_NODES && -z ${SLURM_NTASKS_PER_NODE:-} ]]; then
-    layout=(--ntasks=$((gpus * SLURM_JOB_NUM_NODES)) --ntasks-per-node="$gpus" --overcommit)
-    cpus=$((SLURM_CPUS_ON_NODE / gpus))
+ranks=${SLURM_GPUS_ON_NODE:-1}
+tasks=${SLURM_NTASKS:-$((${SLURM_NTASKS_PER_NODE:-0} * SLURM_JOB_NUM_NODES))}
+gpus_per_task=${SLURM_GPUS_PER_TASK:-0}
+gpus_per_task=${gpus_per_task##*:}
+if [[ $tasks -le $SLURM_JOB_NUM_NODES || (-n ${SLURM_GPUS_ON_NODE:-} && $gpus_per_task -ne 1) ]]; then
+    layout=(--ntasks=$((ranks * SLURM_JOB_NUM_NODES)) --ntasks-per-node="$ranks" --overcommit)
+    if [[ $gpus_per_task -gt 0 ]]; then
+        if [[ $((tasks * gpus_per_task)) -ne $((ranks * SLURM_JOB_NUM_NODES)) ]]; then
+            echo "Error: the nodes have different numbers of GPUs. Submit with --nodes and --gpus-per-node." >&2
+            exit 2
+        fi
+        layout+=(--gpus-per-node="$ranks")
+    fi
+    # srun would ask for each of these again, for every rank.
+    unset SLURM_{GPUS,CPUS,TRES}_PER_TASK SLURM_{GPU,TRES}_BIND SLURM_NTASKS_PER_{GPU,TRES,NODE}
+    cpus=$((SLURM_CPUS_ON_NODE / ranks))
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus > 0 ? cpus : 1))}
 fi
 

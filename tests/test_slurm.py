@@ -33,7 +33,15 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=1
 NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=1
 PartitionName=all Nodes=n1,n2 Default=YES State=UP
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+GresTypes=gpu
+NodeName=g1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17003 CPUs=8 Gres=gpu:4
+NodeName=g2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17004 CPUs=8 Gres=gpu:4
+PartitionName=gpus Nodes=g1,g2 State=UP
 """
+# Slurm counts, binds and names any files that it is told are GPUs.
+GPUS = "NodeName=g[1-2] Name=gpu File={folder}/gpu[0-3] Flags=nvidia_gpu_env"
 DAEMONS = """
 ip link set lo up
 # glibc resolves no IPv4 address while 127.0.0.1 is the only one.
@@ -41,8 +49,17 @@ ip address add 127.0.0.2/8 dev lo
 mungekey --create --keyfile munge.key
 munged --foreground --force --key-file munge.key --socket $PWD/munge.socket --pid-file munge.pid --seed-file seed &
 until [ -S munge.socket ]; do sleep 0.1; done
-slurmctld -D -c & slurmd -D -N n1 & slurmd -D -N n2 &
+for gpu in 0 1 2 3; do mknod gpu$gpu c 1 3; done
+slurmctld -D -c &
+for node in n1 n2 g1 g2; do slurmd -D -N $node & done
 wait
+"""
+SAY_PLACE = """
+from os import environ as env
+from fdpo_ds.cluster import adopt_slurm_ranks
+adopt_slurm_ranks()
+gpu = env["CUDA_VISIBLE_DEVICES"].split(",")[int(env["LOCAL_RANK"])]
+print(env["SLURMD_NODENAME"], gpu, env["WORLD_SIZE"], file=open("rank-" + env["RANK"], "w"))
 """
 
 
@@ -62,6 +79,7 @@ def slurm():
     # Short, because a socket's path has a limit.
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         Path(folder, "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder))
+        Path(folder, "gres.conf").write_text(GPUS.format(folder=folder))
         own = {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         command = ["unshare", "--net", "bash", "-ec", DAEMONS]
         daemons = subprocess.Popen(
@@ -74,7 +92,7 @@ def slurm():
 
         try:
             wait_until(lambda: Path(folder, "munge.socket").exists(), Path(folder, "log").read_text)
-            wait_until(lambda: run("sinfo", "-h", "-o", "%D %t") == "2 idle", Path(folder, "log").read_text)
+            wait_until(lambda: run("sinfo", "-h", "-o", "%D %t") == "4 idle", Path(folder, "log").read_text)
             yield run
             run("scancel", "--me")
         finally:
@@ -145,6 +163,30 @@ def test_a_real_failure_is_not_requeued(slurm, model_dir):
     job.wait_until(lambda: job.field("JobState") == "FAILED")
     assert job.field("Restarts") == "0"
     assert "There is no file or folder missing.jsonl" in Path("log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks"),
+    [
+        ("--nodes=2 --gpus-per-node=4", 8),
+        ("--gpus-per-node=4 --ntasks-per-node=1", 4),
+        ("--ntasks=2 --gpus-per-task=4 --cpus-per-task=8", 8),
+        ("--nodes=2 --gpus-per-node=2 --ntasks-per-node=8", 4),
+        ("--ntasks=5 --gpus-per-task=1", 5),
+        ("--ntasks=2 --gpus-per-task=2", 4),
+        ("--ntasks=3 --gpus-per-task=2", 0),
+    ],
+)
+def test_every_gpu_gets_one_rank(options, ranks, slurm):
+    Path("fdpo").write_text(f"#!{sys.executable}\n{SAY_PLACE}")
+    Path("fdpo").chmod(0o755)
+    path, script = f"PATH={Path.cwd()}:{os.environ['PATH']}", tiny.ROOT / "launch/slurm.sbatch"
+    job = slurm("env", path, "sbatch", "--parsable", "--partition=gpus", "--output=log", *options.split(), script)
+    wait_until(lambda: not slurm("squeue", "-h", "-j", job), lambda: slurm("squeue"))
+    places = [file.read_text().split() for file in Path().glob("rank-*")]
+    assert len({(node, gpu) for node, gpu, size in places if size == str(ranks)}) == ranks, Path("log").read_text()
+    assert "Warning" not in Path("log").read_text()
+    assert ("different numbers of GPUs" in Path("log").read_text()) == (ranks == 0)
 
 
 def test_a_study_runs_as_an_array(slurm, model_dir, data_file):
