@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from fdpo_ds.data.messages import read_messages
+from fdpo_ds.data.serialized import decoded, looks_like_messages
 from fdpo_ds.data.settings import LayoutSettings
 from fdpo_ds.errors import UserError
 
@@ -41,6 +42,34 @@ class Row:
                 raise UserError(f"there is no column {name}. {self.found}")
         for name in settings.ignore_columns:
             self.left.pop(column_key(name), None)
+        self._saves_messages_as_text = False
+
+    def decode(self, name: str) -> None:
+        """Makes messages of a column that holds them as text, or in an object with the conversation's other columns."""
+        value = decoded(self.left[name], name)
+        self._saves_messages_as_text |= value is not self.left[name]
+        if isinstance(value, Mapping) and "messages" in value:
+            for other in ("system", "tools", "functions"):
+                if value.get(other) and self.has(other) and self.left[other] != value[other]:
+                    raise UserError(f"{name} has {other} of its own, and the rest of the row has others. Keep one.")
+                if value.get(other):
+                    self.left[other] = value[other]
+            value = decoded(value["messages"], name)
+        self.left[name] = value
+
+    def take_responses(self, *names: str) -> list[Any]:
+        """A response can be JSON on purpose, so it counts as saved messages only beside others."""
+        keys = list(map(column_key, names))
+        values = [self.left.get(key) for key in keys]
+        are_messages = all(looks_like_messages(value) or isinstance(value, list | Mapping) for value in values)
+        are_messages = are_messages and not any(
+            isinstance(decoded(*one), str) for one in zip(values, keys, strict=True)
+        )
+        are_messages |= self._saves_messages_as_text
+        for key, value in zip(keys, values, strict=True):
+            if value is not None and (are_messages or not isinstance(value, str)):
+                self.decode(key)
+        return list(map(self.take, names))
 
     def has(self, name: str) -> bool:
         return self.left.get(name) not in (None, "", [], {})

@@ -1,12 +1,8 @@
 """Records out of data files, each with its place in the file for error messages."""
 
-import ast
-import csv
 import json
-import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +10,14 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fdpo_ds.data.columns import column_key
+from fdpo_ds.data.nulls import from_arrow, without_exported_padding
+from fdpo_ds.data.tables import read_table
 from fdpo_ds.errors import UserError, first_line
 
 Records = Iterator[tuple[str, Any]]
 
-_TITLE_LINES = 20
-_LARGEST_CELL = 2**26
-_STRUCTURE = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_ARROW_ROWS = 64
+_FROM_PANDAS = 'From pandas, save with orient="records".'
 
 
 def _open_text(file: Path) -> Any:
@@ -31,13 +27,14 @@ def _open_text(file: Path) -> Any:
 def _json_lines(file: Path) -> Records:
     with _open_text(file) as lines:
         for number, line in enumerate(lines, 1):
-            if line.strip():
+            # Each of several joined files can start with a byte order mark.
+            if text := line.removeprefix("\ufeff").rstrip():
                 try:
-                    yield f"line {number}", json.loads(line)
+                    yield f"line {number}", json.loads(text)
                 except json.JSONDecodeError as error:
                     raise UserError(
                         f"{file}, line {number}: not valid JSON ({error.msg}, column {error.colno}). "
-                        "Each line must hold one whole object."
+                        f"Each line must hold one whole object. {_FROM_PANDAS}"
                     ) from None
 
 
@@ -46,10 +43,23 @@ def _json(file: Path) -> Records:
         # `datasets` writes JSON Lines under the name .json.
         is_array = stream.read(4096).lstrip().startswith("[")
     if not is_array:
-        yield from _json_lines(file)
+        for place, record in _json_lines(file):
+            if _is_whole_table(record):
+                raise UserError(f"{file}, {place}: this object is a whole table, not a row. {_FROM_PANDAS}")
+            yield place, record
         return
     with _open_text(file) as stream:
         yield from _numbered(json.load(stream))
+
+
+def _is_whole_table(record: Any) -> bool:
+    """As pandas writes one: by column, by row, or with the cells under data."""
+    if not isinstance(record, dict) or not record:
+        return False
+    if record.keys() in ({"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"}):
+        return True
+    keys = {frozenset(value) if isinstance(value, dict) else frozenset(["role"]) for value in record.values()}
+    return len(keys) == 1 and not keys.pop() & {"role", "from", "messages"}
 
 
 def _numbered(records: Iterable[Any]) -> Records:
@@ -58,73 +68,31 @@ def _numbered(records: Iterable[Any]) -> Records:
 
 def _parquet(file: Path) -> Records:
     with pq.ParquetFile(file) as table:
-        yield from _numbered(record for batch in table.iter_batches(1024) for record in batch.to_pylist())
+        yield from _numbered(_arrow_records(table.iter_batches(_ARROW_ROWS)))
 
 
 def _arrow(file: Path) -> Records:
     with pa.ipc.open_stream(pa.memory_map(str(file))) as batches:
-        yield from _numbered(record for batch in batches for record in batch.to_pylist())
+        yield from _numbered(_arrow_records(batches))
+
+
+def _arrow_records(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        schema = batch.schema
+        for start in range(0, len(batch), _ARROW_ROWS):
+            yield from (from_arrow(record, schema) for record in batch.slice(start, _ARROW_ROWS).to_pylist())
 
 
 def _table(file: Path, columns: Collection[str]) -> Records:
-    """CSV or TSV. The header is the first line that some separator splits into two known columns."""
-    csv.field_size_limit(_LARGEST_CELL)
     with _open_text(file) as lines:
-        top = list(islice(lines, _TITLE_LINES))
-        splits = [(number, sign) for number in range(len(top)) for sign in ",;\t|"]
-        cells = {
-            (number, sign): next(csv.reader([top[number]], delimiter=sign, skipinitialspace=True))
-            for number, sign in splits
-        }
-        found = next((split for split in splits if sum(column_key(cell) in columns for cell in cells[split]) > 1), None)
-        # Otherwise the widest, so that the error about unknown columns lists the real ones.
-        first, sign = found or max(splits[:4], key=lambda split: len(cells[split]), default=(0, ","))
-        header = cells.get((first, sign), [])
-        if len({column_key(name) for name in header if name.strip()}) < sum(bool(name.strip()) for name in header):
-            raise UserError(f"{file}, line {first + 1}: two columns have the same name. Rename one.")
-        is_spaced = bool(top) and top[first].rstrip("\n") == f"{sign} ".join(name.strip() for name in header)
-        reader = csv.reader(chain(top[first + 1 :], lines), delimiter=sign, strict=True)
-        place = f"line {first + 2}"
-        try:
-            for values in reader:
-                if any(value.strip() for value in values) and values != header:
-                    if is_spaced and len(values) > 1 and all(value.startswith(" ") for value in values[1:]):
-                        raise UserError(
-                            f"{file}, {place}: a space follows every {sign!r}, as in the header, so it is unclear "
-                            "whether it belongs to the text. Remove the spaces from the header if it does."
-                        )
-                    named = len(header) - next((i for i, name in enumerate(reversed(header)) if name.strip()), 0)
-                    if len(values) < named or any(value.strip() for value in values[named:]):
-                        raise csv.Error(f"{len(values)} cells under {named} columns")
-                    yield (
-                        place,
-                        {name: _cell(value) for name, value in zip(header, values, strict=False) if name.strip()},
-                    )
-                place = f"line {first + 2 + reader.line_num}"
-        except csv.Error as error:
-            raise UserError(
-                f"{file}, {place}: {error}. A cell that holds {sign!r}, a quote or a line break "
-                "must be in double quotes, with its own quotes doubled."
-            ) from None
-
-
-def _cell(text: str) -> Any:
-    """Text stays text, whatever it looks like, except for messages that were saved as JSON or by pandas."""
-    if not _STRUCTURE.match(text):
-        return text
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text)
-        except (ValueError, SyntaxError, MemoryError):
-            continue
-    raise csv.Error("a cell holds messages that are not valid JSON")
+        yield from read_table(file, lines, columns)
 
 
 _TABLES = (".csv", ".tsv")
 _READERS: dict[str, Callable[[Path], Records]] = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json,
+    ".jsonl": lambda file: without_exported_padding(lambda: _json_lines(file)),
+    ".ndjson": lambda file: without_exported_padding(lambda: _json_lines(file)),
+    ".json": lambda file: without_exported_padding(lambda: _json(file)),
     ".parquet": _parquet,
     ".arrow": _arrow,
 }

@@ -7,7 +7,8 @@ from os.path import commonprefix
 from typing import Any
 
 from fdpo_ds.data.columns import Row, Unusable, column_key, named_columns, winner_of
-from fdpo_ds.data.messages import Messages, parsed, read_messages, turn
+from fdpo_ds.data.messages import Messages, read_messages, read_tools, turn
+from fdpo_ds.data.serialized import parsed
 from fdpo_ds.data.settings import LayoutSettings, TokenSettings
 from fdpo_ds.errors import UserError
 
@@ -19,6 +20,7 @@ _RESPONSES = [
 ]
 _PROMPTS = ("conversations", "messages", "prompt", "instruction", "question", "query", "input")
 _SYSTEM = ("system", "system_prompt")
+_TOOLS = ("tools", "functions")
 _NAMES = {
     "conversations": "ShareGPT",
     "instruction": "Alpaca",
@@ -66,15 +68,15 @@ def has_prompt_column(record: Any) -> bool:
 
 def read_comparison(record: Any, settings: TokenSettings) -> Comparison:
     row = Row(record, settings)
-    if isinstance(nested := row.left.get("input"), Mapping) and "messages" in nested:
-        row.left |= {"input": nested["messages"], "tools": nested.get("tools")}
+    for name in _columns_with_messages(row, settings):
+        row.decode(name)
     layout, chosen, rejected = _take_responses(row, settings)
     prompt_name, prompt = _take_prompt(row, settings, chosen)
     layout = layout or (_NAMES.get(prompt_name or "") if prompt_name != "messages" else None)
     needs_roles = (
         prompt_name in ("instruction", "question")
         or any(name in row.left for name in (*_SYSTEM, "history"))
-        or row.has("tools")
+        or any(map(row.has, _TOOLS))
     )
     is_text = not any(isinstance(part, list) for part in (prompt, chosen, rejected))
 
@@ -103,19 +105,26 @@ def read_comparison(record: Any, settings: TokenSettings) -> Comparison:
     return comparison
 
 
+def _columns_with_messages(row: Row, settings: LayoutSettings) -> list[str]:
+    """The prompt columns that can hold them. One that is joined to another is text."""
+    named = list(map(column_key, settings.prompt_columns))
+    joined = named if len(named) > 1 else ["input"] * row.has("instruction")
+    responses = {column_key(name) for name in named_columns(settings)} - {*named}
+    return [name for name in row.left if name in (*_PROMPTS, *named) and name not in (*joined, *responses)]
+
+
 def _take_responses(row: Row, settings: LayoutSettings) -> tuple[str | None, Any, Any]:
     if settings.response_columns or settings.label_column:
         if len(settings.response_columns) != 2 or not settings.label_column:
             raise UserError("--response_columns takes two columns, and goes with --label_column.")
         winner = winner_of(row.left.pop(column_key(settings.label_column)), settings)
-        responses = [row.take(name) for name in settings.response_columns]
+        responses = row.take_responses(*settings.response_columns)
         return "two responses and a label", responses[winner], responses[1 - winner]
     if settings.chosen_column or settings.rejected_column:
-        return (
-            "mapped columns",
-            row.take(settings.chosen_column or "chosen"),
-            row.take(settings.rejected_column or "rejected"),
+        chosen, rejected = row.take_responses(
+            settings.chosen_column or "chosen", settings.rejected_column or "rejected"
         )
+        return "mapped columns", chosen, rejected
 
     present = [pair for pair in _RESPONSES if all(name in row.left for name in pair)]
     filled = [pair for pair in present if any(map(row.has, pair))] or present[:1]
@@ -125,10 +134,10 @@ def _take_responses(row: Row, settings: LayoutSettings) -> tuple[str | None, Any
             f"both {options} hold responses. {row.found} Choose with --chosen_column and --rejected_column."
         )
     if filled:
-        return _NAMES.get(filled[0][0]), *map(row.take, filled[0])  # type: ignore[return-value]
+        return _NAMES.get(filled[0][0]), *row.take_responses(*filled[0])  # type: ignore[return-value]
     for other in ("rejected_response", "rejected_messages"):
         if other in row.left and isinstance(row.left.get("messages"), list):
-            chosen, rejected = row.take("messages"), row.take(other)
+            chosen, rejected = row.take_responses("messages", other)
             if not chosen or chosen[-1]["role"] != "assistant":
                 raise UserError(f"beside {other}, messages must end with the assistant's chosen response.")
             row.left["messages"] = chosen[:-1]
@@ -179,9 +188,8 @@ def _last_shared_word_end(shared: str, *texts: str) -> int:
         # One text is the other's start, so its last word is its response.
         shared = shared.rstrip()[:-1]
     ends_word = all(text[len(shared) : len(shared) + 1].isspace() for text in texts)
-    if not ends_word and not _UNSPACED_SCRIPT.match(shared[-1:]):
-        while shared and not shared[-1].isspace():
-            shared = shared[:-1]
+    if not ends_word and shared[-1:].strip() and not _UNSPACED_SCRIPT.match(shared[-1]):
+        shared = shared.removesuffix(shared.rsplit(maxsplit=1)[-1])
     return len(shared.rstrip())
 
 
@@ -204,8 +212,10 @@ def _conversation(
     if len(leads) == 2 and leads[0] != leads[1]:
         raise Unusable("the conversations differ before their last turn")
     lead = leads[0] if leads else []
+    is_system_only = all(message["role"] in ("system", "developer") for message in lead)
     repeats_prompt = bool(lead) and (
-        any(prompt.strip() in message["content"] for message in lead)
+        # A system text that quotes the user's words does not stand in for the user's turn.
+        any(prompt.strip() == text.strip() if is_system_only else prompt.strip() in text for text in _contents(lead))
         if isinstance(prompt, str)
         else any(lead[start : start + len(given)] == given for start in range(len(lead)))
     )
@@ -216,7 +226,7 @@ def _conversation(
             f"the prompt column and the conversations hold different prompts. {row.found} "
             "Leave that column out with --ignore_columns."
         )
-    history = _with_context(row, lead if repeats_prompt else given + lead)
+    history = _with_context(row, lead if repeats_prompt else lead + given if is_system_only else given + lead)
     if {chosen[-1]["role"], rejected[-1]["role"]} != {"assistant"}:
         raise Unusable("the last turn is not the assistant's")
     if history and history[-1]["role"] == "assistant":
@@ -227,8 +237,9 @@ def _conversation(
         own = parsed(row.left.pop("chat_template_kwargs"), "chat_template_kwargs") or {}
         if not isinstance(own, Mapping):
             raise UserError("chat_template_kwargs must be a JSON object.")
-        arguments |= own
-    if row.has("tools") and (tools := parsed(row.left.pop("tools"), "tools")):
+        arguments |= {name: value for name, value in own.items() if value is not None}
+    tools = [tool for name in _TOOLS if row.has(name) for tool in read_tools(row.left.pop(name), name)]
+    if tools := tools or read_tools(arguments.get("tools"), "chat_template_kwargs"):
         arguments["tools"] = tools
     if layout is None:
         layout = "TRL plain" if is_wrapped else "TRL implicit prompt" if prompt is None else "TRL conversational"
@@ -252,15 +263,20 @@ def _with_context(row: Row, messages: Messages) -> Messages:
 
 def _prompt_text(comparison: Comparison) -> str:
     prompt = comparison.prompt
-    return prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
+    return prompt if isinstance(prompt, str) else "\n".join(_contents(prompt))
+
+
+def _contents(messages: Messages) -> list[str]:
+    return [message["content"] for message in messages]
 
 
 def _check_nothing_is_ignored(row: Row, comparison: Comparison) -> None:
+    prompt = _prompt_text(comparison)
     for name, value in row.left.items():
         if row.has(name) and isinstance(value, str | list | Mapping) and _LIKE_A_PROMPT.fullmatch(name):
             parts = value if isinstance(value, list) else [value]
             texts = [part.get("content", part.get("value")) if isinstance(part, Mapping) else part for part in parts]
-            if not all(isinstance(text, str) and text.strip() in _prompt_text(comparison) for text in texts):
+            if not all(isinstance(text, str) and text.strip() in prompt for text in texts):
                 raise UserError(
                     f"{name} looks like part of the prompt, and would be ignored. {row.found} {_way_out(name)}"
                 )

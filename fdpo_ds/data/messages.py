@@ -1,10 +1,11 @@
-"""Chat messages in any of the usual spellings, turned into the one that chat templates read."""
+"""Chat messages and tools in any of the usual spellings, turned into the one that chat templates read."""
 
 import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from fdpo_ds.data.serialized import decoded, parsed
 from fdpo_ds.errors import UserError
 
 Messages = list[dict[str, Any]]
@@ -12,6 +13,8 @@ Messages = list[dict[str, Any]]
 _ROLES = {name: name for name in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "function_call": "assistant"}
 _ROLES |= {"observation": "tool", "function": "tool", "ipython": "tool"}
+_SCHEMA_VALUES = ("default", "const", "enum", "example", "examples")
+"""Where a schema holds data, which can be null."""
 
 
 def turn(role: str, content: str) -> dict[str, Any]:
@@ -19,25 +22,58 @@ def turn(role: str, content: str) -> dict[str, Any]:
 
 
 def read_messages(value: Any, column: str) -> Messages:
-    items = [value] if isinstance(value, Mapping) else value
-    if not isinstance(items, list) or not all(isinstance(item, Mapping) for item in items):
+    items = [decoded(item, column) for item in value] if isinstance(value, list) else [value]
+    if not all(isinstance(item, Mapping) for item in items):
         raise UserError(f"{column} must be text, or messages with a role and content, not {value!r:.60}.")
-    return [_message(without_nulls(item), column) for item in items]
+    return [_message(_filled(item), column) for item in items]
 
 
-def without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others, and a template would print them."""
+def read_tools(value: Any, column: str) -> list[dict[str, Any]]:
+    tools = []
+    for tool in _objects(value, column):
+        function = tool.get("function", tool)
+        if isinstance(function.get("parameters"), str):
+            function["parameters"] = parsed(function["parameters"], f"a tool's parameters in {column}")
+        tools.append(_schema(tool))
+    return tools
+
+
+def _filled(item: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in item.items() if value is not None}
+
+
+def _schema(value: Any, are_names: bool = False) -> Any:
+    """Any other null means nothing in a schema, and is left over from a table that gave all tools the same keys."""
     if isinstance(value, Mapping):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {
+            key: item if is_data else _schema(item, key == "properties" and not are_names)
+            for key, item in value.items()
+            if (is_data := key in _SCHEMA_VALUES and not are_names) or item is not None
+            if (key, item) not in (("enum", None), ("examples", None))
+        }
+    return [_schema(item) for item in value] if isinstance(value, list) else value
 
 
-def parsed(value: Any, column: str) -> Any:
-    """Structures that differ from row to row are often stored as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else without_nulls(value)
-    except ValueError:
-        raise UserError(f"{column} is not valid JSON.") from None
+def _objects(value: Any, what: str) -> list[dict[str, Any]]:
+    """Copies of some tools or calls. The list, each one, and its function can all be JSON text."""
+    value = parsed(value, what) or []
+    objects = []
+    for item in value if isinstance(value, list) else [value]:
+        outer = parsed(item, what)
+        function = parsed(outer.get("function") or {}, what) if isinstance(outer, Mapping) else None
+        if not isinstance(function, Mapping):
+            raise UserError(f"{what} must hold objects with a name, not {item!r:.60}.")
+        objects.append(_filled({**outer, "function": _filled(function) or None} if "function" in outer else outer))
+    return objects
+
+
+def _calls(value: Any, column: str) -> list[dict[str, Any]]:
+    calls = _objects(value, f"a tool call in {column}")
+    for function in (call.get("function", call) for call in calls):
+        # OpenAI stores arguments as JSON text, and most templates expect the object.
+        with suppress(KeyError, TypeError, ValueError):
+            function["arguments"] = json.loads(function["arguments"])
+    return calls
 
 
 def _message(item: dict[str, Any], column: str) -> dict[str, Any]:
@@ -45,28 +81,51 @@ def _message(item: dict[str, Any], column: str) -> dict[str, Any]:
     if speaker not in _ROLES:
         raise UserError(f"{column} has a message with the role {speaker!r}. Use system, user, assistant or tool.")
     content = item.pop("content") if "content" in item else item.pop("value", None)
+    functions = [item.pop("function_call", None)]
     if speaker == "function_call":
-        calls, content = parsed(content, f"A function_call in {column}"), None
-        item["tool_calls"] = [
-            {"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])
-        ]
-    if not item.get("tool_calls"):
-        item.pop("tool_calls", None)
-        if content is None:
-            raise UserError(f"{column} has a message with no content.")
-    for call in item.get("tool_calls", []):
-        # OpenAI stores arguments as JSON text, and templates expect the object.
-        with suppress(KeyError, TypeError, ValueError):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return turn(_ROLES[speaker], _text("" if content is None else content, column)) | item
+        functions, content = [content], None
+    elif isinstance(content, list) and speaker != "tool":
+        functions += [part.get("value") for part in content if _kind(part) == "tool_call"]
+        if thoughts := [part for part in content if _kind(part) in ("reasoning", "thinking")]:
+            item["reasoning_content"] = _text([part.get(part["type"]) or _said(part) for part in thoughts], column)
+        content = [part for part in content if _kind(part) not in ("tool_call", "reasoning", "thinking")]
+    calls = _calls(item.pop("tool_calls", None) or None, column) or [
+        call if "function" in call else {"type": "function", "function": call}
+        for function in functions
+        for call in _calls(function or None, column)
+    ]
+    if content is None and not calls:
+        raise UserError(f"{column} has a message with no content.")
+    if _ROLES[speaker] == "tool" and not _is_text(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    message = turn(_ROLES[speaker], _text("" if content is None else content, column)) | item
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _kind(part: Any) -> str | None:
+    return str(part.get("type") or "text") if isinstance(part, Mapping) else None
+
+
+def _said(part: Mapping[str, Any]) -> Any:
+    """LLaMA-Factory's parts have a value where OpenAI's have text."""
+    return part.get("value") if part.get("text") is None and part.get("type") else part.get("text")
+
+
+def _is_text(content: Any) -> bool:
+    """As opposed to a tool's result that is JSON itself."""
+    parts = content if isinstance(content, list) and content else [content]
+    return isinstance(content, str) or all(
+        isinstance(part, Mapping) and (_kind(part) in ("image", "image_url") or _is_text_part(part)) for part in parts
+    )
+
+
+def _is_text_part(part: Mapping[str, Any]) -> bool:
+    return part.keys() <= {"type", "text", "value"} and isinstance(_said(part), str)
 
 
 def _text(content: Any, column: str) -> str:
     parts = content if isinstance(content, list) else [content]
-    texts: list[Any] = [
-        part.get("text") if isinstance(part, Mapping) and part.get("type", "text").endswith("text") else part
-        for part in parts
-    ]
+    texts = [_said(part) if (_kind(part) or "").endswith("text") else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
         raise UserError(f"{column} has content that is not text: {content!r:.60}. Only text can be trained on.")
     return "".join(texts)

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from io import BytesIO
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,6 +20,7 @@ from tqdm import tqdm
 from fdpo_ds.data.columns import TIE, Unusable
 from fdpo_ds.data.dates import cache_date, prints_date
 from fdpo_ds.data.layouts import has_prompt_column, known_columns, read_comparison
+from fdpo_ds.data.nulls import from_arrow, without_exported_padding
 from fdpo_ds.data.pairs import Pairs, PairWriter
 from fdpo_ds.data.rendering import Renderer, Texts
 from fdpo_ds.data.settings import DataSettings, TokenSettings
@@ -31,10 +31,12 @@ from fdpo_ds.storage import atomically, hash_files, hash_values
 
 log = logging.getLogger(__name__)
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 """Raise it whenever the same rows would give other tokens."""
 _CACHED_FILES = ("tokens.bin", "index.npy", "account.json")
 _BATCH_ROWS = 1024
+_BATCH_CHARACTERS = 2**20
+"""The tokenizer needs about a hundred bytes for each token that it holds."""
 _MOST_ECHOES = 0.9
 _FORMATS = {"chat": "through the chat template", "plain": "as plain text, with no chat template"}
 
@@ -86,7 +88,11 @@ class Prepared:
 
 def tokenize_pairs(records: Iterable[Any], tokenizer: Any, **settings: Any) -> Pairs:
     """Tokenizes records in memory, as `fdpo train` does. `Pairs.rows` tells which were kept."""
-    rows = ((row, f"Row {row}", record) for row, record in enumerate(records))
+    if schema := getattr(getattr(records, "features", None), "arrow_schema", None):
+        # A data set of `datasets`.
+        records = (from_arrow(record, schema, is_decoded=True) for record in records)
+    placed = [(f"Row {row}", record) for row, record in enumerate(records)]
+    rows = ((row, *one) for row, one in enumerate(without_exported_padding(lambda: placed)))
     stream = BytesIO()
     options = TokenSettings.parse({"chat_template_date": date.today()} | settings)
     index, account = _write_pairs(rows, tokenizer, options, stream)
@@ -169,10 +175,20 @@ def _write_pairs(
 def _read_ahead(rendered: Iterator[tuple[int, Texts]]) -> Iterator[dict[int, Texts]]:
     """The tokenizer works outside Python's lock, so the next batch is read meanwhile."""
     with ThreadPoolExecutor(1) as reader:
-        upcoming = reader.submit(lambda: dict(islice(rendered, _BATCH_ROWS)))
+        upcoming = reader.submit(_next_batch, rendered)
         while batch := upcoming.result():
-            upcoming = reader.submit(lambda: dict(islice(rendered, _BATCH_ROWS)))
+            upcoming = reader.submit(_next_batch, rendered)
             yield batch
+
+
+def _next_batch(rendered: Iterator[tuple[int, Texts]]) -> dict[int, Texts]:
+    batch, characters = {}, 0
+    for row, texts in rendered:
+        batch[row] = texts
+        characters += texts.characters
+        if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
+            break
+    return batch
 
 
 def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, account: Account) -> Iterator[tuple[int, Texts]]:

@@ -79,9 +79,8 @@ class PairTokenizer:
     def _with_one_start(self, prompt: Ids, is_chat: bool) -> Ids:
         """A chat template writes its own start token, if the model wants one."""
         prompt = prompt if is_chat else self._start + prompt
-        while prompt[:2] == [self._start_token] * 2:
-            prompt = prompt[1:]
-        return prompt
+        starts = next((index for index, token in enumerate(prompt) if token != self._start_token), len(prompt))
+        return prompt[max(starts - 1, 0) :]
 
 
 def _tail(prompt: str) -> str:

@@ -30,6 +30,7 @@ SHAREGPT = [
     {"from": who, "value": turn["content"]}
     for who, turn in zip(["system", "human", "gpt", "human"], HISTORY, strict=True)
 ]
+VALUED = [say(turn["role"], [{"type": "text", "value": turn["content"]}]) for turn in HISTORY]
 TYPED = [
     say(turn["role"], [{"type": "text", "text": turn["content"][:1]}, {"type": "text", "text": turn["content"][1:]}])
     for turn in HISTORY
@@ -43,6 +44,9 @@ TYPED = [
         ("TRL conversational", {" Prompt": HISTORY, "CHOSEN ": [*HISTORY, GOOD], "Rejected": [*HISTORY, BAD]}),
         ("TRL conversational", {"prompt": TYPED, "chosen": [GOOD | {"tool_calls": None}], "rejected": [BAD]}),
         ("TRL conversational", {"prompt": [ASK], "chosen": [*HISTORY, GOOD], "rejected": [*HISTORY, BAD]}),
+        ("TRL conversational", {"prompt": HISTORY[1:], "chosen": [SYSTEM, GOOD], "rejected": [SYSTEM, BAD]}),
+        ("TRL conversational", {"prompt": VALUED, **SIDES}),
+        ("TRL implicit prompt", {"chosen": {"messages": [*HISTORY, GOOD]}, "rejected": {"messages": [*HISTORY, BAD]}}),
         ("TRL implicit prompt", {"chosen": [*HISTORY, GOOD], "rejected": [*HISTORY, BAD], "score_chosen": 9.0}),
         (
             "UltraFeedback Binarized",
@@ -91,6 +95,58 @@ def test_every_chat_layout_gives_the_same_conversation(layout, record):
     assert read(record) == (HISTORY, GOOD, BAD)
     assert read_comparison(record, TokenSettings()).layout == layout
     assert json.dumps(record) == before
+    for write in (json.dumps, str):
+        as_text = {name: write(value) if isinstance(value, list | dict) else value for name, value in record.items()}
+        assert read(as_text) == (HISTORY, GOOD, BAD)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected"),
+    [
+        (json.dumps(GOOD), "no"),
+        (json.dumps([ASK, GOOD]), json.dumps({"answer": 4})),
+        (json.dumps({"name": "Ann", "role": "user"}), json.dumps({"name": "Bo", "role": "user"})),
+        (json.dumps({"model": "x", "body": [ASK]}), json.dumps({"model": "y", "body": [ASK]})),
+        (json.dumps(GOOD)[:-1], "no"),
+    ],
+)
+def test_a_response_can_be_json_on_purpose(chosen, rejected):
+    assert read({"prompt": "As JSON:", "chosen": chosen, "rejected": rejected})[1:] == (chosen, rejected)
+
+
+def test_a_system_text_that_quotes_the_prompt_does_not_replace_it():
+    system = say("system", "If asked 2+2?, add.")
+    assert read({"prompt": "2+2?", "chosen": [system, GOOD], "rejected": [system, BAD]})[0] == [system, ASK]
+
+
+FUNCTION = {"name": "add", "arguments": {"a": None}}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        say("assistant", "") | {"function_call": FUNCTION | {"arguments": '{"a": null}'}, "tool_calls": None},
+        say("assistant", None) | {"tool_calls": json.dumps([{"type": "function", "id": None, "function": FUNCTION}])},
+        say("assistant", [{"type": "tool_call", "value": json.dumps(FUNCTION)}]),
+        {"from": "function_call", "value": json.dumps(FUNCTION)},
+    ],
+)
+def test_every_spelling_of_a_call_keeps_its_null(message):
+    expected = say("assistant", "") | {"tool_calls": [{"type": "function", "function": FUNCTION}]}
+    assert read({"prompt": [ASK], "chosen": [message], "rejected": [BAD]})[1] == expected
+
+
+def test_a_tools_result_can_be_json():
+    assert read({"prompt": [ASK, say("tool", {"sum": None})], **SIDES})[0][1] == say("tool", '{"sum": null}')
+
+
+@pytest.mark.parametrize("column", ["tools", "functions"])
+def test_a_schema_keeps_the_nulls_that_mean_something(column):
+    meant = {"due": {"default": None, "enum": ["soon", None]}}
+    padded = {"due": meant["due"] | {"items": None}, "default": None, "other": None}
+    record = {"prompt": [ASK], **SIDES, column: [{"name": "add", "strict": None, "parameters": {"properties": padded}}]}
+    tools = read_comparison(record, TokenSettings()).template_arguments["tools"]
+    assert tools == [{"name": "add", "parameters": {"properties": meant}}]
 
 
 @pytest.mark.parametrize(
@@ -117,6 +173,7 @@ def test_prompts_from_text_columns(record, settings, prompt):
         ("The sky is blue.", "The sky is black.", "The sky is"),
         ("The sky is blue", "The sky is blue and wide", "The sky is"),
         ("The sky is\n\nblue", "The sky is\n\nred", "The sky is"),
+        ("See " + "x" * 10**6 + "a", "See " + "x" * 10**6 + "b", "See"),
         ("天空是蓝色的", "天空是绿色的", "天空是"),
         (
             "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Sky?\n\nAssistant: It is blue.",
@@ -129,6 +186,7 @@ def test_prompts_from_text_columns(record, settings, prompt):
             "\n\nHuman: Hi\n\nAssistant:",
         ),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_shared_start_is_never_split_inside_a_word(chosen, rejected, prompt):
     assert read({"chosen": chosen, "rejected": rejected}) == (
@@ -210,6 +268,7 @@ def test_unusable_rows(record, settings, reason):
         ({"prompt": "Other", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, {}, "different prompts"),
         ({"prompt": "?", "chosen_response": "a", "rejected_response": "b", **SIDES}, {}, "both chosen/rejected and"),
         ({"prompt": "?", "Prompt": "!", **SIDES}, {}, "same name"),
+        ({"chosen": json.dumps([ASK, GOOD])[:-3], "rejected": json.dumps([ASK, BAD])}, {}, "chosen .* not valid JSON"),
         ({"prompt": None, **SIDES}, {}, "prompt has no value"),
         ({"prompt": "?", "chosen": 1, "rejected": 0}, {}, "chosen must be text"),
         ({"prompt": [say("user", [{"type": "image"}])], **SIDES}, {}, "not text"),

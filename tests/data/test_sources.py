@@ -3,6 +3,7 @@ import json
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 
 from fdpo_ds import UserError, tokenize_pairs
@@ -28,6 +29,7 @@ LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
 WRITERS = {
     "a.jsonl": lambda path: path.write_text(LINES),
     "windows.JSONL": lambda path: path.write_bytes(LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+    "joined.jsonl": lambda path: path.write_text(LINES.replace("{", "\ufeff{")),
     "a.jsonl.gz": lambda path: path.write_bytes(gzip.compress(LINES.encode())),
     "array.json": lambda path: path.write_text(json.dumps(RECORDS, indent=2)),
     "lines.json": lambda path: path.write_text(LINES),
@@ -72,12 +74,22 @@ def test_cache_follows_content_tokenizer_and_length(data_file, tokenizer, monkey
     assert load(data_file, tokenizer)[0].fingerprint() != first.fingerprint()
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "index.npy", "account.json"])
-def test_a_truncated_cache_is_rebuilt(name, data_file, tokenizer, tmp_path):
-    expected = load(data_file, tokenizer)[0].fingerprint()
+DAMAGE = {
+    "cut": lambda data: data[:-8],
+    "zeroed": lambda data: data[:-32] + bytes(32),
+    "one bit": lambda data: data[:-28] + bytes([data[-28] ^ 1]) + data[-27:],
+}
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "index.npy", "account.json", "checksum"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_cache_is_rebuilt(name, damage, data_file, tokenizer, tmp_path):
+    pairs, account = load(data_file, tokenizer)
+    expected = pairs.fingerprint(), account
     (file,) = (tmp_path / "cache").rglob(name)
-    file.write_bytes(file.read_bytes()[:-8])
-    assert load(data_file, tokenizer)[0].fingerprint() == expected
+    file.write_bytes(DAMAGE[damage](file.read_bytes()))
+    pairs, account = load(data_file, tokenizer)
+    assert (pairs.fingerprint(), account) == expected
 
 
 def test_unusable_rows_are_accounted_for(tmp_path, tokenizer):
@@ -104,6 +116,24 @@ def test_bad_files_are_named(name, content, message, tmp_path, tokenizer):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         load(tmp_path / name, tokenizer)
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+@pytest.mark.parametrize("indent", [0, 2])
+def test_pandas_other_layouts_are_named(orient, indent, tokenizer):
+    pd.DataFrame(RECORDS).to_json("a.json", orient=orient, indent=indent)
+    with pytest.raises(UserError, match=r'a.json, line 1: .*orient="records"'):
+        load("a.json", tokenizer)
+
+
+def test_long_rows_are_tokenized_a_few_at_a_time(tokenizer, monkeypatch):
+    sizes, encode = [], prepare.PairTokenizer.encode
+    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr(
+        prepare.PairTokenizer, "encode", lambda own, batch: sizes.append(len(batch)) or encode(own, batch)
+    )
+    assert len(tokenize_pairs([one | {"prompt": "the " * 150} for one in RECORDS], tokenizer)) == 10
+    assert sizes == [2] * 5
 
 
 def test_missing_file_and_split(data_file, tokenizer):

@@ -1,0 +1,43 @@
+"""Messages, tools and arguments that were saved as text: as JSON, or as Python prints them."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fdpo_ds.errors import UserError
+
+_STRUCTURE = re.compile(r"""\s*(\[\s*["']?)?\s*\{""")
+_ROLE = "(?i:system|developer|user|human|assistant|gpt|bot|model|function_call)"
+_SPEAKER = re.compile(rf"""["'](role|from)\\?["']\s*:\s*\\?["']{_ROLE}\\?["']""")
+_SAID = re.compile(r"""["'](content|value|tool_calls|function_call)\\?["']\s*:""")
+
+
+def parsed(value: Any, what: str) -> Any:
+    """Structures that differ from row to row are often stored as text."""
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(value.strip())
+        except (ValueError, SyntaxError, TypeError, MemoryError):
+            continue
+    raise UserError(f"{what} is not valid JSON. Save it with json.dumps, or save the data as JSONL.")
+
+
+def looks_like_messages(value: Any) -> bool:
+    return isinstance(value, str) and bool(_STRUCTURE.match(value) and _SPEAKER.search(value) and _SAID.search(value))
+
+
+def decoded(value: Any, column: str) -> Any:
+    """The messages that a text holds. Any other value, other JSON included, stays as it is."""
+    if not looks_like_messages(value):
+        return value
+    found = parsed(value, f"{column} looks like messages saved as text, but")
+    turns = found.get("messages", found) if isinstance(found, Mapping) else found
+    are_messages = all(
+        looks_like_messages(item) or (isinstance(item, Mapping) and ("role" in item or "from" in item))
+        for item in (turns if isinstance(turns, list) else [turns])
+    )
+    return found if are_messages else value
