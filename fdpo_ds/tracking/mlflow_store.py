@@ -3,20 +3,24 @@
 import logging
 import os
 import re
-from contextlib import nullcontext, suppress
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, unquote
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from fdpo_ds.errors import UserError
+from fdpo_ds.storage import unused_path
 from fdpo_ds.tracking.runs import RECORDS, read_record
 
 log = logging.getLogger(__name__)
 
 _PARENT_TAG = "mlflow.parentRunId"
+_SECRET_NAME = re.compile("TOKEN|PASSWORD|SECRET|KEY|CONNECTION_STRING")
 
 
 def _uri() -> str:
@@ -29,14 +33,46 @@ def database() -> Path | None:
 
 
 def failure(action: str, error: Exception, way_out: str) -> str:
-    # An error's text can hold the server's address with a password, so only its kind is shown.
-    return f"MLflow cannot {action} ({type(error).__name__}). {way_out}"
+    cause = " ".join(_without_secrets(str(error)).split()).rstrip(".")
+    return f"MLflow cannot {action} ({type(error).__name__}: {cause:.400}). {way_out}"
+
+
+def _without_secrets(text: str) -> str:
+    """An error can repeat the store's address, and a server can echo whatever it was sent."""
+    uri = _uri()
+    login = uri.partition("://")[2].rpartition("@")[0]
+    suspects = {login, *(value for _, value in parse_qsl(uri.partition("?")[2]))}
+    suspects |= {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+    secrets = {login.partition(":")[2], os.getenv("MLFLOW_TRACKING_PASSWORD", "")}
+    secrets |= {value for value in suspects if len(value) > len("false")}
+    secrets |= {unquote(secret) for secret in secrets}
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, "…")
+    return re.sub(r"(?<=://)[^/\s]*(?=@)|(?<=\bBasic )\S+|(?<=\w\?)[^\s'\")]+", "…", text)
 
 
 def connect() -> Any:
-    # Two processes that create one database at once both crash.
-    with FileLock(f"{database()}.lock") if database() else nullcontext():
+    if (file := database()) is None:
         return MlflowClient(_uri())
+    # Two processes that create one database at once both crash.
+    with FileLock(f"{file}.lock"):
+        if _is_half_made(file):
+            aside = file.rename(unused_path(file.with_name(f"{file.name}.unfinished")))
+            log.info("The making of %s was interrupted, so it is made again. What there was is in %s.", file, aside)
+        return MlflowClient(_uri())
+
+
+def _is_half_made(file: Path) -> bool:
+    """MLflow cannot take up its migrations in the middle of one. It adds the default experiment after the last."""
+    if not file.exists():
+        return False
+    # Whatever else is wrong with the file, MLflow will say.
+    with suppress(sqlite3.Error), closing(sqlite3.connect(file)) as connection:
+        tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+        # A migration builds a table's new form under this name, and drops the old before it renames it.
+        names = tables & {"experiments", "_alembic_tmp_experiments"}
+        return bool(names) and not any(connection.execute(f"SELECT 1 FROM {name}").fetchone() for name in names)
+    return False
 
 
 def short_name(name: str, *others: str) -> str:
@@ -61,26 +97,50 @@ def ensure_parent(run_id: str | None, folder: Path) -> str:
 
 
 def _ensure(run_id: str | None, name: str, tags: dict[str, str]) -> str:
-    """This run's id, or a new run's if there is none or this store does not know it."""
+    """This run's id, or a new run's if there is none, or this store does not know it, or it was deleted."""
     if run_id:
         try:
-            return connect().get_run(run_id).info.run_id
+            if connect().get_run(run_id).info.lifecycle_stage == "active":
+                return run_id
+            log.warning("The MLflow run %s was deleted, so a new one takes its place.", run_id)
         except Exception as error:
             # A server that is away must not keep a requeued job from training.
             if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
                 return run_id
-    experiment_name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "fdpo"
     try:
         client = connect()
-        if client.get_experiment_by_name(experiment_name) is None:
-            # Another job may be creating it too.
-            with suppress(MlflowException):
-                client.create_experiment(experiment_name, tags={"mlflow.experimentKind": "custom_model_development"})
-        experiment = client.get_experiment_by_name(experiment_name)
-        return client.create_run(experiment.experiment_id, tags=tags, run_name=name).info.run_id
+        return client.create_run(_experiment_id(client), tags=tags, run_name=name).info.run_id
+    except UserError:
+        raise
     except Exception as error:
-        way_out = "Check MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME, or set report_to to none."
-        raise UserError(failure(f"start a run in the experiment {experiment_name}", error, way_out)) from None
+        way_out = (
+            "Check MLFLOW_TRACKING_URI, MLFLOW_EXPERIMENT_NAME and MLFLOW_EXPERIMENT_ID, or set report_to to none."
+        )
+        raise UserError(failure("start a run", error, way_out)) from None
+
+
+def _experiment_id(client: Any) -> str:
+    name, number = os.getenv("MLFLOW_EXPERIMENT_NAME"), os.getenv("MLFLOW_EXPERIMENT_ID")
+    if number:
+        experiment = client.get_experiment(number)
+        if name and name != experiment.name:
+            raise UserError(
+                f"MLFLOW_EXPERIMENT_ID {number} is the experiment {experiment.name}, and MLFLOW_EXPERIMENT_NAME "
+                f"says {name}. Unset one of them."
+            )
+    elif (experiment := client.get_experiment_by_name(name := name or "fdpo")) is None:
+        try:
+            return client.create_experiment(name, tags={"mlflow.experimentKind": "custom_model_development"})
+        except MlflowException:
+            # Another job may have just created it.
+            if (experiment := client.get_experiment_by_name(name)) is None:
+                raise
+    if experiment.lifecycle_stage != "active":
+        raise UserError(
+            f"The MLflow experiment {experiment.name} was deleted. Bring it back with `mlflow experiments restore "
+            f"--experiment-id {experiment.experiment_id}`, or name another in MLFLOW_EXPERIMENT_NAME."
+        )
+    return experiment.experiment_id
 
 
 def finish_parent(parent: str, runs: list[Path], report: Path) -> None:
