@@ -12,6 +12,7 @@ train:
   num_train_epochs: 4
   global_batch_size: 4
   lora_dropout: 0.05
+  track_pairs: all
 grid:
   divergence: [dpo, squaredpo, chipo]
   seed: [1, 2]

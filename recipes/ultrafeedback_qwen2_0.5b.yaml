@@ -16,3 +16,5 @@ lora_alpha: 32
 lora_dropout: 0.05
 # The paper names no layers.
 lora_target_modules: all-linear
+# The paper follows every training pair from epoch to epoch.
+track_pairs: all

@@ -9,6 +9,7 @@ import logging
 import shutil
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from fdpo_ds.engine import zero
 from fdpo_ds.engine.placement import Placement
 from fdpo_ds.engine.world import World
 from fdpo_ds.errors import UserError
-from fdpo_ds.storage import hash_files, publish, unused_path
+from fdpo_ds.storage import DamagedError, hash_files, publish, read_stored, unused_path
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +37,18 @@ class Progress:
     step: int = 0
     nonfinite_steps: int = 0
     nonfinite_in_a_row: int = 0
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, int | float] = field(default_factory=dict)
     """The step's own, in case the run stopped before they were recorded."""
     hardware: dict[str, Any] = field(default_factory=dict)
     """What the engine chose. On the same hardware it must choose the same again, or the rounding would differ."""
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    format: int
+    progress: Progress
+    files: dict[str, str]
+    """Each file's hash, by its name."""
 
 
 @dataclass(frozen=True)
@@ -85,14 +94,22 @@ class Checkpoints:
     def newest_whole(self) -> Checkpoint | None:
         world = self._world
         for folder in world.on_first_rank(self._newest_first):
-            manifest = world.on_first_rank(lambda folder=folder: _read_manifest(folder))  # type: ignore[misc]
-            own = list(manifest["files"].items())[world.rank :: world.size] if manifest else []
+            manifest = world.on_first_rank(partial(_read_manifest, folder))
+            own = list(manifest.files.items())[world.rank :: world.size] if manifest else []
             is_whole = all((folder / name).exists() and hash_files([folder / name]) == digest for name, digest in own)
             if world.least(int(is_whole)) and manifest:
-                return Checkpoint(folder, Progress(**manifest["progress"]), list(manifest["files"]))
-            log.warning("The checkpoint %s is damaged, so it is set aside.", folder)
-            world.on_first_rank(lambda folder=folder: _set_aside(folder))  # type: ignore[misc]
+                return Checkpoint(folder, manifest.progress, list(manifest.files))
         return None
+
+    def set_aside_newer(self, newest_whole: Checkpoint | None) -> None:
+        def set_aside() -> None:
+            for folder in self._newest_first():
+                if newest_whole and folder == newest_whole.folder:
+                    return
+                log.warning("The checkpoint %s is damaged, so it is set aside.", folder)
+                folder.rename(unused_path(folder.with_name(f"damaged-{folder.name}")))
+
+        self._world.on_first_rank(set_aside)
 
     def save(self, placement: Placement, progress: Progress) -> None:
         """Older checkpoints go only after this one is whole, so a full disk loses nothing."""
@@ -117,8 +134,11 @@ class Checkpoints:
                 raise problem
             files = {name: digest for own, _ in outcomes for name, digest in own.items()}
             draft.mkdir(parents=True, exist_ok=True)
-            manifest = {"format": CHECKPOINT_VERSION, "progress": asdict(progress), "files": files}
+            manifest = asdict(_Manifest(CHECKPOINT_VERSION, progress, files))
             (draft / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+            # No run can continue without it.
+            for record in self._folder.parent.glob("run.json"):
+                shutil.copyfile(record, draft / record.name)
             publish(draft, target)
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
@@ -159,15 +179,17 @@ class _Writer:
         self._waiting, self._bytes = {}, 0
 
 
-def _read_manifest(folder: Path) -> dict[str, Any] | None:
+def weights_are_finite(placement: Placement) -> bool:
+    """The same on all ranks, since each reads the whole of every master."""
+    checks = [zero.read_state(master, "weight").isfinite().all() for master, _ in placement.masters()]
+    return bool(torch.stack(checks).all())
+
+
+def _read_manifest(folder: Path) -> _Manifest | None:
     try:
-        manifest = json.loads((folder / "manifest.json").read_text())
-    except (FileNotFoundError, ValueError):
+        manifest = read_stored(folder / "manifest.json", _Manifest, "", CHECKPOINT_VERSION)
+    except DamagedError:
         return None
-    if manifest["format"] > CHECKPOINT_VERSION:
-        raise UserError(f"{folder} was written by a later fdpo_ds. Upgrade to continue from it.")
-    return manifest
-
-
-def _set_aside(folder: Path) -> None:
-    folder.rename(unused_path(folder.with_name(f"damaged-{folder.name}")))
+    progress = manifest.progress
+    has_tensors = bool(manifest.files) or progress.step == progress.nonfinite_steps
+    return manifest if has_tensors and folder.name == f"step-{progress.step}" else None

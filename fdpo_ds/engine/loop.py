@@ -7,18 +7,19 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
+from typing import NoReturn
 
 import numpy as np
 import torch
 
 from fdpo_ds.cluster import Stopped, StopSignal
 from fdpo_ds.data.planning import epoch_batches
-from fdpo_ds.engine.checkpoints import Checkpoints, Progress
+from fdpo_ds.engine.checkpoints import Checkpoints, Progress, weights_are_finite
 from fdpo_ds.engine.engine import PreferenceEngine
 from fdpo_ds.engine.job import Job
 from fdpo_ds.engine.reference import ScoredPairs
-from fdpo_ds.engine.tracker import Tracker
-from fdpo_ds.errors import UserError
+from fdpo_ds.engine.tracker import Tracker, chosen_per_token
+from fdpo_ds.tracking.health import ADVICE, Diverged
 from fdpo_ds.tracking.records import RunRecords
 
 log = logging.getLogger(__name__)
@@ -48,9 +49,10 @@ class Loop:
             for positions in islice(self._batches(), progress.step, self.job.total_steps):
                 world.stop_if_signalled()
                 self._take_step(self.data[positions])
-                self._record_step()
+                # Before the step's tracking passes, which can take hours.
                 if self._checkpoint_is_due():
                     self._checkpoint()
+                self._record_step()
         except Stopped:
             self._checkpoint()
             raise
@@ -79,26 +81,43 @@ class Loop:
         is_skipped = not math.isfinite(metrics["grad_norm"])
         progress.nonfinite_steps += is_skipped
         progress.nonfinite_in_a_row = (progress.nonfinite_in_a_row + 1) * is_skipped
-        if progress.nonfinite_in_a_row >= MOST_NONFINITE_IN_A_ROW:
-            raise UserError(
-                f"The gradient was not finite {progress.nonfinite_in_a_row} times in a row, "
-                f"up to step {progress.step}, and was never applied. "
-                "Start a run with a lower --learning_rate, and keep --max_grad_norm on."
-            )
+        assert self.engine.last_logps is not None
+        logratios = self.engine.last_logps - batch.logps
+        self.records.log_pairs(progress.step, batch.pairs.rows, logratios.numpy())
         progress.metrics = metrics | {
+            "logratios/chosen_per_token": chosen_per_token(logratios, batch.pairs),
             "epoch": progress.step / self.job.steps_per_epoch,
             "nonfinite_steps": progress.nonfinite_steps,
             "pairs_per_second": len(batch.pairs) / seconds,
             "tokens_per_second": int(batch.pairs.lengths.sum()) / seconds,
             "peak_memory_gib": world.peak_memory() / 2**30,
         }
+        if is_skipped:
+            self._check_weights()
+        if progress.nonfinite_in_a_row >= MOST_NONFINITE_IN_A_ROW:
+            self._give_up(
+                f"The gradient was not finite {progress.nonfinite_in_a_row} times in a row, "
+                f"up to step {progress.step}, and was never applied."
+            )
+
+    def _check_weights(self) -> None:
+        progress = self.progress
+        if progress.step > progress.nonfinite_steps and not weights_are_finite(self.engine.placement):
+            self._give_up(f"The weights are not finite at step {progress.step}, so they are not saved.")
+
+    def _give_up(self, reason: str) -> NoReturn:
+        if self.records.last_step < self.progress.step:
+            self.records.log_step(self.progress.step, self.progress.metrics)
+        raise Diverged(f"{reason} {ADVICE}")
 
     def _record_step(self) -> None:
-        """The metrics line comes last, so that it vouches for the step's snapshots and export."""
+        """The metrics line comes last, so that it vouches for the step's export and snapshots."""
         step = self.progress.step
+        epochs, into_epoch = divmod(step, self.job.steps_per_epoch)
+        name = f"epoch-{epochs}"
+        if not into_epoch and not self.engine.world.on_first_rank((self.records.folder / name).exists):
+            self.export(name)
         metrics = self.progress.metrics | self.tracker.after_step(step)
-        if step % self.job.steps_per_epoch == 0:
-            self.export(f"epoch-{step // self.job.steps_per_epoch}")
         self._started = time.perf_counter()
         self.records.log_step(step, metrics)
         StopSignal.has_made_progress = True
@@ -106,12 +125,13 @@ class Loop:
     def _checkpoint_is_due(self) -> bool:
         settings, step = self.job.settings, self.progress.step
         is_late = self.engine.world.any(time.monotonic() - self._saved_at >= 60 * settings.save_minutes)
-        return is_late or any(
-            step % period == 0 for period in (self.job.steps_per_epoch, settings.save_steps) if period
-        )
+        periods = self.job.steps_per_epoch, self.job.total_steps, settings.save_steps
+        return is_late or any(step % period == 0 for period in periods if period)
 
     def _checkpoint(self) -> None:
         if self.progress.step > self._saved_step:
+            # Or a checkpoint of no use would push out the last good one.
+            self._check_weights()
             self.records.flush()
             self.checkpoints.save(self.engine.placement, self.progress)
             self._saved_step, self._saved_at, self._started = self.progress.step, time.monotonic(), time.perf_counter()

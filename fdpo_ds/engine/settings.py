@@ -121,7 +121,7 @@ class TrainSettings(
         """The settings that bear on the result, as opposed to where and how fast it is computed."""
         groups = (DryRunSettings, CheckpointSettings, TrackingSettings, LaunchSettings, MemorySettings, CacheSettings)
         others = {name for group in groups for name in group.model_fields}
-        others |= {"eval_steps", "track_steps", "max_skipped_share", "kernels", "chat_template_date"}
+        others |= {"eval_steps", "track_pairs", "track_steps", "max_skipped_share", "kernels", "chat_template_date"}
         return self.model_dump(mode="json", exclude=others)
 
 

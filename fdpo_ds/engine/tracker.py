@@ -1,18 +1,25 @@
 """Validation and per-pair tracking: when the policy is scored between steps, and what is kept of it."""
 
+import logging
 import math
 import time
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
+from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.engine import PreferenceEngine, token_counts
 from fdpo_ds.engine.job import Job
-from fdpo_ds.engine.reference import ScoredPairs
+from fdpo_ds.engine.reference import ScoredPairs, _complete, _read
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.theory import Generator
 from fdpo_ds.tracking.displacement import Snapshot, monotone_counts, summary
+from fdpo_ds.tracking.folder import scoring_folder
 from fdpo_ds.tracking.records import RunRecords
+from fdpo_ds.tracking.runs import MOST_DISPLACED, MOST_DISPLACED_IN_STEPS, sample_size
+
+log = logging.getLogger(__name__)
 
 _PAIRS_WITH_TEXT = 20
 
@@ -20,13 +27,15 @@ _PAIRS_WITH_TEXT = 20
 class Tracker:
     def __init__(self, engine: PreferenceEngine, job: Job, splits: dict[str, ScoredPairs], records: RunRecords) -> None:
         self._engine, self._job, self._records = engine, job, records
-        self._splits = splits | {"train": _fixed_sample(splits["train"], job.settings.track_pairs)}
+        self._trained = splits["train"].pairs
+        self._sample_size = sample_size(job.settings.track_pairs, len(self._trained))
+        self._splits = splits | {"train": _fixed_sample(splits["train"], self._sample_size)}
         argmin = Generator(engine.objective.divergence.generator).argmin
         self.argmin = argmin if argmin and argmin < math.inf else None
 
     def after_step(self, step: int) -> dict[str, float]:
         """Scores whatever is due, and returns its metrics."""
-        job = self._job
+        job, is_first_rank = self._job, self._engine.world.rank == 0
         metrics: dict[str, float] = {}
         labels = self._snapshot_labels(step)
         validates = step == job.total_steps or step % (job.settings.eval_steps or job.steps_per_epoch) == 0
@@ -34,16 +43,29 @@ class Tracker:
             is_evaluated = validates and role == "validation"
             if not (labels or is_evaluated):
                 continue
-            started = time.perf_counter()
-            logps = self._engine.score(split.pairs, f"Scoring the {role} pairs")
+            logps, speed = self._score(role, step)
+            results = pair_metrics(self._engine.objective, logps, split.logps, token_counts(split.pairs))
+            results["logratios/chosen_per_token"] = chosen_per_token(logps - split.logps, split.pairs)
             if is_evaluated:
-                results = pair_metrics(self._engine.objective, logps, split.logps, token_counts(split.pairs))
-                results["pairs_per_second"] = len(logps) / (time.perf_counter() - started)
-                metrics |= {f"eval_{name}": value for name, value in results.items()}
-            if labels and self._engine.world.rank == 0:
-                results = self._keep_snapshot(role, labels, step, logps)
-                metrics |= {f"displacement/{role}/{name}": value for name, value in results.items()}
+                metrics |= {f"eval_{name}": value for name, value in (results | speed).items()}
+            if labels and is_first_rank:
+                own = {name: results[name] for name in ("loss", "logratios/chosen_per_token") if role == "train"}
+                own |= self._keep_snapshot(role, labels, step, logps)
+                metrics |= {f"displacement/{role}/{name}": value for name, value in own.items()}
+        if is_first_rank and (step == job.total_steps or step % job.steps_per_epoch == 0):
+            with self._records.dispensable("a summary of this epoch's steps"):
+                metrics |= {f"displacement/steps/{name}": value for name, value in self._sum_up_steps(step).items()}
         return metrics
+
+    def _score(self, role: str, step: int) -> tuple[Tensor, dict[str, float]]:
+        """The log-probs, and the speed if any were left to score. An interrupted pass continues where it was."""
+        pairs, file = self._splits[role].pairs, scoring_folder(self._records.folder, step) / f"{role}.safetensors"
+        scores = self._engine.world.on_first_rank(partial(_read, file, len(pairs)))
+        left, started = int(scores[0, :, 0].isnan().sum()), time.perf_counter()
+        if left < len(pairs):
+            log.info("Scoring the %s pairs goes on from %s of %s.", role, f"{len(pairs) - left:,}", f"{len(pairs):,}")
+        _complete(self._engine, pairs, scores, file, f"Scoring the {role} pairs")
+        return scores[0], {"pairs_per_second": left / (time.perf_counter() - started)} if left else {}
 
     def _snapshot_labels(self, step: int) -> list[str]:
         job, settings = self._job, self._job.settings
@@ -58,23 +80,45 @@ class Tracker:
         chosen, rejected = (logps - split.logps).T.numpy()
         columns = {"row": split.pairs.rows, "chosen_logratio": chosen, "rejected_logratio": rejected}
         snapshot = Snapshot(step, step / self._job.steps_per_epoch, columns | split.columns(logp_prefix="ref_"))
-        self._records.write_snapshot(role, labels, snapshot)
-        if role == "train":
-            self._records.write_lines(
-                "most_displaced.jsonl", [self._with_text(snapshot, i) for i in np.argsort(chosen)[:_PAIRS_WITH_TEXT]]
-            )
+        with self._records.dispensable("this snapshot"):
+            self._records.write_snapshot(role, labels, snapshot)
+            if role == "train":
+                self._keep_lowest(MOST_DISPLACED, {"step": np.full(len(chosen), step)} | snapshot.columns)
         results = summary(chosen, self.argmin)
         if snapshot.ends_epoch:
-            counts = monotone_counts(self._records.chosen_by_epoch(role, int(snapshot.epoch)))
-            results |= {"down_after_epoch_1": counts[0], "monotone_count": counts[-1]}
-            if counts[0] and len(counts) > 1:
-                results["monotone_share"] = counts[-1] / counts[0]
+            with self._records.dispensable("the count of winners that keep falling"):
+                counts = monotone_counts(self._records.chosen_by_epoch(role, snapshot))
+                results |= {"down_after_epoch_1": counts[0], "monotone_count": counts[-1]}
+                if counts[0] and len(counts) > 1:
+                    results["monotone_share"] = counts[-1] / counts[0]
         return results
 
-    def _with_text(self, snapshot: Snapshot, position: int) -> dict[str, object]:
-        texts = [self._job.tokenizer.decode(ids.tolist()) for ids in self._splits["train"].pairs.ids(position)]
-        numbers = {name: column[position].item() for name, column in snapshot.columns.items()}
-        return {"step": snapshot.step} | numbers | dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
+    def _sum_up_steps(self, step: int) -> dict[str, float]:
+        """Over this epoch's pairs, each as the step that trained on it found it."""
+        columns = self._records.step_logratios.after(
+            (step - 1) // self._job.steps_per_epoch * self._job.steps_per_epoch
+        )
+        if not columns or not (is_finite := np.isfinite(columns["chosen_logratio"])).any():
+            return {}
+        if self._sample_size:
+            # The sample has only a few of the lowest.
+            self._keep_lowest(MOST_DISPLACED_IN_STEPS, columns)
+        return summary(columns["chosen_logratio"][is_finite], self.argmin) | {"pairs": int(is_finite.sum())}
+
+    def _keep_lowest(self, name: str, columns: dict[str, np.ndarray]) -> None:
+        lines = []
+        for position in np.argsort(columns["chosen_logratio"])[:_PAIRS_WITH_TEXT]:
+            line = {name: column[position].item() for name, column in columns.items()}
+            ids = self._trained.ids(int(np.argmax(self._trained.rows == line["row"])))
+            texts = [self._job.tokenizer.decode(part.tolist()) for part in ids]
+            # JSON has no NaN or infinity.
+            if all(map(math.isfinite, line.values())):
+                lines.append(line | dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)))
+        self._records.write_lines(name, lines)
+
+
+def chosen_per_token(logratios: Tensor, pairs: Pairs) -> float:
+    return logratios[:, 0].double().sum().item() / int(pairs.lengths[:, 1].sum())
 
 
 def _fixed_sample(split: ScoredPairs, count: int | None) -> ScoredPairs:

@@ -1,22 +1,23 @@
 """`fdpo train`: data, reference pass, steps, export. It continues the run in its folder, if there is one."""
 
 import logging
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
+from fdpo_ds.data.run_dates import RECORD_KEY
 from fdpo_ds.engine.checkpoints import Checkpoint, Checkpoints, Progress
+from fdpo_ds.engine.continuing import HIGH_CHES, check_continuable, without_high_ches
 from fdpo_ds.engine.engine import PreferenceEngine
 from fdpo_ds.engine.job import Job, output_dir, prepare_job
 from fdpo_ds.engine.loop import Loop
-from fdpo_ds.engine.reference import ScoredPairs
 from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.engine.startup import start_engine
 from fdpo_ds.engine.tracker import Tracker
 from fdpo_ds.engine.world import World
 from fdpo_ds.errors import UserError
-from fdpo_ds.tracking.folder import check_same_run
+from fdpo_ds.tracking.health import Diverged
 from fdpo_ds.tracking.records import RunRecords
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,6 @@ _SUMMARY = (
     "Training {trainable_parameters:,} parameters on {world_size} × {device} in {dtype}: ZeRO-{zero_stage}, "
     "weights {weight_placement}, {scoring_path} path, up to {max_tokens_per_pack:,} tokens a pack."
 )
-_HIGH_CHES = "high CHES"
 
 
 def train(settings: TrainSettings) -> None:
@@ -39,23 +39,23 @@ def train(settings: TrainSettings) -> None:
     with RunRecords(folder, is_writer=world.rank == 0) as records:
         world.on_first_rank(records.claim)
         world.check_shared(folder)
-        job = prepare_job(settings, world.size)
+        job = prepare_job(settings, world.size, folder, world.on_first_rank)
         settings = job.settings
         if len(set(world.gather(tuple(pairs.fingerprint() for pairs in job.splits.values())))) > 1:
             raise UserError("The nodes read different data or tokenizers. Put both on a shared filesystem.")
         identity = world.on_first_rank(lambda: job.identity(str(world.dtype(settings.dtype))))
-        world.on_first_rank(lambda: check_same_run(folder, identity))
+        world.on_first_rank(lambda: check_continuable(folder, job, identity))
         checkpoints = Checkpoints(folder, world, settings.save_total_limit)
         checkpoint = checkpoints.newest_whole()
         progress = checkpoint.progress if checkpoint else Progress()
-        world.on_first_rank(lambda: records.start(settings, identity))
+        data = {"rows": job.row_hashes(), RECORD_KEY: job.dates and job.dates.model_dump(mode="json")}
+        world.on_first_rank(lambda: records.start(settings, identity, data))
+        checkpoints.set_aside_newer(checkpoint)
 
         splits = job.score_reference()
         if settings.drop_highest_ches:
-            # Rounding on other hardware could rank two pairs the other way, so a resumed run keeps its first choice.
-            dropped = world.on_first_rank(lambda: records.skipped_rows(_HIGH_CHES))
-            kept = _without_high_ches(splits["train"], job.pairs_after_ches_filter, dropped)
-            job, splits["train"] = job.keeping(kept, _HIGH_CHES), splits["train"][kept]
+            kept = world.on_first_rank(lambda: without_high_ches(splits["train"], job.pairs_after_ches_filter, records))
+            job, splits["train"] = job.keeping(kept, HIGH_CHES), splits["train"][kept]
             log.info("Train data after the CHES filter: %s.", job.data["train"].account.describe())
 
         engine = _start_policy(job, checkpoint)
@@ -65,9 +65,13 @@ def train(settings: TrainSettings) -> None:
         facts = progress.hardware | {"generator_argmin": tracker.argmin}
         world.on_first_rank(lambda: _start_records(records, job, facts, progress.step))
         loop = Loop(job, engine, splits["train"], tracker, records, checkpoints, progress)
-        loop.run()
+        try:
+            loop.run()
+        except Diverged as error:
+            world.on_first_rank(partial(records.conclude, str(error)))
+            raise
         # Before the model, whose folder marks the run as finished.
-        world.on_first_rank(records.write_report)
+        world.on_first_rank(records.conclude)
         loop.export("final")
         engine.close()
 
@@ -80,16 +84,9 @@ def _start_policy(job: Job, checkpoint: Checkpoint | None) -> PreferenceEngine:
         log.info("Continuing from %s.", checkpoint.folder)
         checkpoint.restore(engine.placement)
         before, now = checkpoint.progress.hardware, engine.facts()
-        if all(before[fact] == now[fact] for fact in ("world_size", "device", "weight_placement")):
+        if all(before.get(fact) == now[fact] for fact in ("world_size", "device", "weight_placement")):
             engine.memory_plan = plan.preferring(before["max_tokens_per_pack"])
     return engine
-
-
-def _without_high_ches(split: ScoredPairs, count: int, dropped_before: list[int]) -> np.ndarray:
-    if dropped_before:
-        return np.flatnonzero(~np.isin(split.pairs.rows, dropped_before))
-    order = np.argsort(split.ches[:, 1].numpy(), kind="stable")
-    return np.sort(order[:count])
 
 
 def _start_records(records: RunRecords, job: Job, facts: dict[str, Any], step: int) -> None:

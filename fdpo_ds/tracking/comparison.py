@@ -7,12 +7,23 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from fdpo_ds.storage import hash_values
+from fdpo_ds.tracking import health
 from fdpo_ds.tracking.displacement import Snapshot, monotone_counts, summary
 from fdpo_ds.tracking.runs import Run
 
 _BOOKKEEPING = {"output_dir", "run_name", "cache_dir", "report_to", "mlflow_parent_run", "reference_only"}
 _SOURCES = {"model_name_or_path", "ref_model_name_or_path", "dataset_name", "dataset_train_split"}
 _MUST_MATCH = {"train_fingerprint": "training data", "reference_fingerprint": "reference models"}
+_SUMMARY = {
+    "mean": ("Mean", ".3f"),
+    "median": ("Median", ".3f"),
+    "q05": ("5th percentile", ".3f"),
+    "min": ("Lowest", ".3f"),
+    "share_below_0": ("Below 0", ".1%"),
+    "share_below_argmin": ("Below log argmin f", ".1%"),
+}
+_SUMMARY_HEADER = ["", "Seeds", "Epoch", "Pairs", *(title for title, _ in _SUMMARY.values())]
 
 
 @dataclass(frozen=True)
@@ -55,15 +66,17 @@ def group_runs(runs: list[Run]) -> list[Group]:
     # How often a run saved, or on what hardware, does not make it another experiment.
     deciding = _SOURCES.union(*(run.identity for run in runs))
     names = sorted(deciding.intersection(differing_settings(runs)) - {"seed", "divergence"})
+    # Settings can differ in words alone, as all pairs and a sample that covers them do.
+    names = [name for name in names if name in _SOURCES or len({str(run.identity.get(name)) for run in runs}) > 1]
     members: dict[Any, list[Run]] = {}
     repeats: Counter[Any] = Counter()
     for run in runs:
         label = ", ".join([run.settings["divergence"], *(f"{name}={run.settings.get(name)}" for name in names)])
         key = (
             label,
-            len(run.steps),
-            len(run.snapshots),
-            str(run.identity | {"seed": None}),
+            tuple(step["step"] for step in run.steps),
+            tuple(snapshot.step for snapshot in run.snapshots),
+            hash_values(run.identity | {"seed": None}),
             *(run.facts.get(fact) for fact in _MUST_MATCH),
         )
         # A second run with the same seed is no new sample, and would make the interval look tighter than it is.
@@ -76,7 +89,8 @@ def group_runs(runs: list[Run]) -> list[Group]:
 
 
 def cautions(runs: list[Run]) -> list[str]:
-    notes = []
+    notes = [f"{run.name} has failed. {run.failure}" for run in runs if run.failure]
+    notes += [f"{run.name} {verdict}" for run in runs if not run.failure and (verdict := health.verdict(run.steps))]
     for fact, what in _MUST_MATCH.items():
         sides: dict[Any, list[str]] = {}
         for run in runs:
@@ -87,8 +101,10 @@ def cautions(runs: list[Run]) -> list[str]:
     if len({run.facts.get("validation_fingerprint") for run in runs} - {None}) > 1:
         notes.append("The validation figures are not comparable: they are of different pairs.")
     for run in runs:
-        if len(run.steps) < run.facts["total_steps"]:
-            notes.append(f"{run.name} is unfinished: {len(run.steps):,} of {run.facts['total_steps']:,} steps.")
+        if run.last_step < run.facts["total_steps"]:
+            notes.append(f"{run.name} is unfinished: {run.last_step:,} of {run.facts['total_steps']:,} steps.")
+        if lost := run.last_step - len(run.steps):
+            notes.append(f"{run.name} has lost the metrics of {lost:,} steps.")
     return notes
 
 
@@ -96,34 +112,43 @@ def cell(values: list[float], pattern: str) -> str:
     if np.isnan(values).any():
         return "–"
     mean, margin = mean_and_margin(values)
+    pattern = ".3g" if abs(mean) >= 1e9 else pattern
     return format(mean, pattern) + ("" if margin is None else f" ± {margin:{pattern}}")
 
 
 def displacement_table(groups: list[Group]) -> Table:
     """At each group's last snapshot."""
-    columns = {
-        "mean": ("Mean", ".3f"),
-        "median": ("Median", ".3f"),
-        "q05": ("5th percentile", ".3f"),
-        "min": ("Lowest", ".3f"),
-        "share_below_0": ("Below 0", ".1%"),
-        "share_below_argmin": ("Below log argmin f", ".1%"),
-    }
     rows = []
     for group in groups:
         if group.snapshots:
-            last = group.runs[0].snapshots[-1]
+            last, pairs = group.runs[0].snapshots[-1], group.runs[0].facts["train_pairs"]
             summaries = [summary(run.snapshots[-1].chosen, run.facts["generator_argmin"]) for run in group.runs]
-            cells = [cell([one.get(name, np.nan) for one in summaries], form) for name, (_, form) in columns.items()]
-            rows.append([group.label, str(len(group.runs)), f"{last.epoch:.3g}", f"{len(last.chosen):,}", *cells])
-    return Table(["", "Seeds", "Epoch", "Pairs", *(title for title, _ in columns.values())], rows)
+            count = f"{len(last.chosen):,}" + f" of {pairs:,}" * (len(last.chosen) < pairs)
+            rows.append(_summary_row(group, last.epoch, count, summaries))
+    return Table(_SUMMARY_HEADER, rows)
+
+
+def steps_table(groups: list[Group]) -> Table:
+    """Over the last epoch's steps, for the groups whose snapshots do not hold every pair."""
+    rows, prefix = [], "displacement/steps/"
+    for group in groups:
+        ends = [[step for step in run.steps if f"{prefix}pairs" in step][-1:] for run in group.runs]
+        if all(ends) and group.runs[0].identity["track_pairs"] is not None:
+            summaries = [{name.removeprefix(prefix): value for name, value in end.items()} for (end,) in ends]
+            rows.append(_summary_row(group, summaries[0]["epoch"], f"{summaries[0]['pairs']:,}", summaries))
+    return Table(_SUMMARY_HEADER, rows)
+
+
+def _summary_row(group: Group, epoch: float, pairs: str, summaries: list[dict[str, float]]) -> list[str]:
+    cells = [cell([one.get(name, np.nan) for one in summaries], form) for name, (_, form) in _SUMMARY.items()]
+    return [group.label, str(len(group.runs)), f"{epoch:.3g}", pairs, *cells]
 
 
 def monotone_table(groups: list[Group]) -> Table:
     """The paper's Table 3."""
     rows = []
     for group in groups:
-        by_run = [[one.chosen for one in run.snapshots if one.ends_epoch] for run in group.runs]
+        by_run = [_chosen_by_epoch(run) for run in group.runs]
         if by_run[0]:
             counts = np.array([monotone_counts(epochs) for epochs in by_run], float).T
             down = np.where(counts[0] > 0, counts[0], np.nan)
@@ -132,6 +157,12 @@ def monotone_table(groups: list[Group]) -> Table:
     width = max(map(len, rows), default=2)
     header = ["", "Down after epoch 1", *(f"Through epoch {epoch}" for epoch in range(2, width))]
     return Table(header, [row + ["–"] * (width - len(row)) for row in rows])
+
+
+def _chosen_by_epoch(run: Run) -> list[np.ndarray]:
+    """Up to the first epoch whose snapshot is lost."""
+    ends = [one for one in run.snapshots if one.ends_epoch]
+    return [one.chosen for epoch, one in enumerate(ends, 1) if one.epoch == epoch]
 
 
 def final_metrics_table(groups: list[Group]) -> Table:
@@ -143,7 +174,8 @@ def final_metrics_table(groups: list[Group]) -> Table:
     }
 
     def latest(run: Run, name: str) -> float:
-        return next((step[name] for step in reversed(run.steps) if step.get(name) is not None), np.nan)
+        value = next((step[name] for step in reversed(run.steps) if name in step), None)
+        return np.nan if value is None else value
 
     rows = [
         [group.label, *(cell([latest(run, name) for run in group.runs], form) for name, (_, form) in columns.items())]

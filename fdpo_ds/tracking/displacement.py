@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fdpo_ds.objective.divergences import NOISE_NATS
-from fdpo_ds.storage import atomically
+from fdpo_ds.storage import parse_stored
+from fdpo_ds.tracking.tables import read_table, write_table
 
 SNAPSHOT_FORMAT = "logratios/1"
 _QUANTILES = {"q01": 0.01, "q05": 0.05, "median": 0.5, "q95": 0.95, "q99": 0.99}
@@ -36,16 +35,12 @@ class Snapshot:
         return float(self.epoch).is_integer()
 
     def write(self, file: Path) -> None:
-        metadata = {"fdpo_ds.format": SNAPSHOT_FORMAT, "fdpo_ds.position": json.dumps([self.step, self.epoch])}
-        with atomically(file) as draft:
-            pq.write_table(pa.table(self.columns, metadata=metadata), draft)
+        write_table(file, self.columns, SNAPSHOT_FORMAT, position=json.dumps([self.step, self.epoch]))
 
     @classmethod
     def read(cls, file: Path) -> "Snapshot":
-        with pq.ParquetFile(file) as stored:
-            table = stored.read()
-        step, epoch = json.loads(table.schema.metadata[b"fdpo_ds.position"])
-        return cls(step, epoch, {name: table[name].to_numpy() for name in table.column_names})
+        columns, notes = read_table(file, SNAPSHOT_FORMAT, ("row", "chosen_logratio", "ches_normalized"))
+        return cls(*parse_stored(notes.get("position", ""), tuple[int, float], str(file), ""), columns)
 
 
 def summary(chosen: np.ndarray, argmin: float | None) -> dict[str, float]:
@@ -58,7 +53,9 @@ def summary(chosen: np.ndarray, argmin: float | None) -> dict[str, float]:
     values |= dict(zip(_QUANTILES, np.quantile(chosen, list(_QUANTILES.values())), strict=True))
     if argmin:
         values["share_below_argmin"] = (chosen < math.log(argmin) - NOISE_NATS).mean()
-    return {name: float(value) for name, value in values.items()}
+    # A NaN is below nothing, which would pass for no displacement.
+    is_known = not np.isnan(chosen).any()
+    return {name: float(value) if is_known else math.nan for name, value in values.items()}
 
 
 def monotone_counts(chosen_by_epoch: list[np.ndarray]) -> list[int]:

@@ -66,10 +66,10 @@ def curves(groups: list[Group]) -> Figure:
     for axes, (name, heading) in zip(grid, CURVES.items(), strict=True):
         for index, group in enumerate(groups):
             steps = group.runs[0].steps
-            by_seed = [_thinned([step[name] for step in run.steps]) for run in group.runs]
+            by_seed = [_thinned([step.get(name, np.nan) for step in run.steps]) for run in group.runs]
             _line(axes, _thinned([step["step"] for step in steps]), by_seed, index, linewidth=1.2)
             if due := [i for i, step in enumerate(steps) if f"eval_{name}" in step]:
-                means = np.array([[run.steps[i][f"eval_{name}"] for i in due] for run in group.runs], float).mean(0)
+                means = np.array([[run.steps[i].get(f"eval_{name}") for i in due] for run in group.runs], float).mean(0)
                 axes.plot(
                     [steps[i]["step"] for i in due], means, "o", color=pen(index)["color"], markerfacecolor="white"
                 )

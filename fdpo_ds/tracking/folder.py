@@ -1,16 +1,19 @@
-"""A run's output folder: its name, and bringing it back to an earlier step."""
+"""A run's output folder: its name, whether it holds this run, and bringing it back to an earlier step."""
 
 import logging
 import os
 import re
 import shutil
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from fdpo_ds.errors import UserError
-from fdpo_ds.storage import atomically, hash_values, unused_path
-from fdpo_ds.tracking.runs import RECORDS, read_record
+from fdpo_ds.storage import DamagedError, atomically, hash_values, parse_stored, unused_path
+from fdpo_ds.tracking import step_logratios
+from fdpo_ds.tracking.record_schema import StepLine
+from fdpo_ds.tracking.runs import RECORDS, read_record, whole_lines
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,11 @@ def has_checkpoint(folder: Path) -> bool:
     return any(folder.glob("checkpoints/step-*"))
 
 
+def scoring_folder(folder: Path, step: int) -> Path:
+    """Where the passes that follow a step keep what they have scored so far."""
+    return folder / "checkpoints" / f"scoring-after-step-{step}"
+
+
 def default_output_dir(recipe: dict[str, Any]) -> Path:
     """The same command gets the same folder until its run has finished, so that it resumes."""
     stem = f"runs/{re.sub(r'[^A-Za-z0-9_]+', '-', recipe['divergence'])[:40]}-{hash_values(recipe)[:8]}"
@@ -32,6 +40,8 @@ def default_output_dir(recipe: dict[str, Any]) -> Path:
 def check_usable(folder: Path) -> None:
     if is_finished(folder):
         raise UserError(f"{folder} holds a finished run, which is never overwritten. Choose another --output_dir.")
+    if any(folder.glob("checkpoints/step-*/run.json")):
+        read_record(folder)
     if not (folder / "run.json").exists() and (taken := _outputs(folder) + list(folder.glob("checkpoints"))):
         raise UserError(f"{taken[0]} is not from a run of fdpo_ds, and would be replaced. Choose another --output_dir.")
     if not os.access(next(path for path in (folder, *folder.absolute().parents) if path.exists()), os.W_OK):
@@ -40,29 +50,47 @@ def check_usable(folder: Path) -> None:
 
 def differences(folder: Path, identity: dict[str, Any]) -> list[str]:
     """How the run in `folder` differs from one with this identity: all that decides the result."""
-    before = read_record(folder)["identity"] if (folder / "run.json").exists() else {}
+    if not (folder / "run.json").exists():
+        return []
+    record = read_record(folder)
+    # An identity leaves out the newer settings that are at their defaults. A dry run does not know the dtype.
+    before, now = record["settings"] | record["identity"], {"dtype": record["identity"]["dtype"]} | identity
+
+    def shown(name: str, value: Any) -> str:
+        return str(value) if value is not None else "all" if name == "track_pairs" else "not set"
+
     return [
-        f"the {name} changed" if " " in name else f"--{name} was {before[name]} and is {now}"
-        for name, now in identity.items()
-        if before.get(name, now) != now
+        f"the {name} changed" if " " in name else f"--{name} was {shown(name, was)} and is {shown(name, now.get(name))}"
+        for name in now | record["identity"]
+        if (was := before.get(name)) != now.get(name)
     ]
 
 
 def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
-    if has_checkpoint(folder) and (changes := differences(folder, identity)):
+    refuse_changes(folder, differences(folder, identity))
+
+
+def refuse_changes(folder: Path, changes: list[str]) -> None:
+    if changes and has_checkpoint(folder):
         raise UserError(
             f"{folder} holds checkpoints of a run that differs from this one: {'; '.join(changes)}. "
             "Undo that to continue it, or choose another --output_dir."
         )
 
 
+def check_metrics_exist(folder: Path) -> None:
+    if has_checkpoint(folder) and not (file := folder / "metrics.jsonl").exists():
+        raise UserError(f"{file} is missing. Restore it, or make an empty one to continue without the earlier metrics.")
+
+
 def _outputs(folder: Path) -> list[Path]:
-    return [path for pattern in (*RECORDS, "report", "epoch-[0-9]*") for path in folder.glob(pattern)]
+    patterns = (*RECORDS, step_logratios.FOLDER, "report", "epoch-[0-9]*")
+    return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
 def remove_drafts(folder: Path) -> None:
     """What a killed run was in the middle of writing."""
-    for place in ("", "checkpoints/", "report/", "logratios/", "logratios/*/"):
+    for place in ("", "checkpoints/", "report/", "logratios/", "logratios/*/", f"{step_logratios.FOLDER}/"):
         for draft in folder.glob(f"{place}.*.partial"):
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
@@ -80,14 +108,12 @@ def set_aside(folder: Path) -> None:
 
 def rewind(folder: Path, step: int, steps_per_epoch: int) -> int:
     """Takes out what was recorded after `step`, since it will be made again. Returns the last step that is left."""
-    metrics = folder / "metrics.jsonl"
-    lines = metrics.read_text().split("\n")[:-1][:step] if metrics.exists() else []
 
     def is_later(path: Path) -> bool:
-        found = re.fullmatch(r"(epoch|step)-(\d+)(\.parquet)?", path.name)
-        return found is not None and int(found[2]) * (steps_per_epoch if found[1] == "epoch" else 1) > len(lines)
+        found = re.fullmatch(r"(?:from-)?(epoch|step)-(\d+)(\.parquet)?", path.name)
+        return found is not None and int(found[2]) * (steps_per_epoch if found[1] == "epoch" else 1) > step
 
-    patterns = ("epoch-*", "logratios/**/*.parquet", "evaluations/step-*")
+    patterns = ("epoch-*", "logratios/**/*.parquet", f"{step_logratios.FOLDER}/*.parquet", "evaluations/step-*")
     later = [path for pattern in patterns for path in folder.glob(pattern) if is_later(path)]
     if any(path.is_dir() for path in later):
         # Their checkpoints are gone, so these models may be all that is left of days of training.
@@ -95,11 +121,28 @@ def rewind(folder: Path, step: int, steps_per_epoch: int) -> int:
         for path in later:
             (aside / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
             path.rename(aside / path.relative_to(folder))
-        for path in folder.glob(metrics.name):
+        for path in folder.glob("metrics.jsonl"):
             shutil.copy(path, aside)
         log.warning("Going back to step %d. The later models and their records are in %s.", step, aside)
     for path in later:
         path.unlink(missing_ok=True)
-    with atomically(metrics) as draft:
-        draft.write_text("".join(f"{line}\n" for line in lines))
-    return len(lines)
+    for path in set(folder.glob("checkpoints/scoring-*")) - {scoring_folder(folder, step)}:
+        shutil.rmtree(path)
+    return _rewind_metrics(folder / "metrics.jsonl", step)
+
+
+def _rewind_metrics(file: Path, step: int) -> int:
+    lines, sound = whole_lines(file), {}
+    for line in lines:
+        with suppress(DamagedError):
+            sound[parse_stored(line, StepLine, "", "")["step"]] = line  # type: ignore[arg-type]
+    if len(sound) < len(lines):
+        copy = shutil.copy(file, unused_path(file.with_name(f"damaged-{file.name}")))
+        log.warning("%s has damaged lines, which are left out. It is kept as %s.", file, copy)
+    # The checkpoint has its own step's metrics.
+    if lost := len(set(range(1, step)) - sound.keys()):
+        log.warning("%s lacks %d of the steps before the checkpoint. The run goes on without them.", file, lost)
+    kept = sorted(number for number in sound if number <= step)
+    with atomically(file) as draft:
+        draft.write_bytes(b"".join(sound[number] + b"\n" for number in kept))
+    return max(kept, default=0)

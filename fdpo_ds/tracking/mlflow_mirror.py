@@ -15,6 +15,7 @@ from mlflow.data.code_dataset_source import CodeDatasetSource
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 
 from fdpo_ds.errors import UserError
+from fdpo_ds.tracking import step_logratios
 from fdpo_ds.tracking.folder import is_finished
 from fdpo_ds.tracking.mlflow_store import connect, database, ensure_run, failure, short_name
 from fdpo_ds.tracking.results import Result, result_files
@@ -38,7 +39,7 @@ _PUSH_SECONDS = 5
 _PATIENCE_SECONDS = 90
 _LAST_TRIES = 3
 """At a run's end. A single one could fail by chance, such as on a connection that has gone idle."""
-_STEPS_A_REQUEST = 12
+_STEPS_A_REQUEST = 10
 """A request takes 1,000 metrics and is stored whole or not at all, so no step is split between two."""
 
 
@@ -114,7 +115,8 @@ class Mirror:
         self._client = client
 
     def _artifacts(self) -> list[Path]:
-        patterns = [name for name in RECORDS if name != "metrics.jsonl"] + ["logratios/**/*.parquet", "report/[!.]*"]
+        patterns = [name for name in RECORDS if name != "metrics.jsonl"]
+        patterns += ["logratios/**/*.parquet", f"{step_logratios.FOLDER}/*.parquet", "report/[!.]*"]
         return [file for pattern in patterns for file in self._folder.glob(pattern) if file.is_file()]
 
     def _new_steps(self) -> list[dict[str, Any]]:
@@ -201,8 +203,9 @@ def sync(settings: SyncSettings) -> None:
     for folder in settings.runs:
         record = read_record(folder)
         write_record(folder, record | {"mlflow_run_id": ensure_run(record, folder)})
+        status = "FINISHED" if is_finished(folder) else "FAILED" if record.get("failure") else "KILLED"
         try:
-            Mirror(folder).push("FINISHED" if is_finished(folder) else "KILLED")
+            Mirror(folder).push(status)
         except Exception as error:
             raise UserError(failure(f"take {folder}", error, "Check MLFLOW_TRACKING_URI.")) from None
         log.info("MLflow has all of %s.", folder)

@@ -5,8 +5,8 @@ from typing import Any
 import yaml
 
 
-def model_card(record: dict[str, Any], base_model: str, is_adapter: bool) -> str:
-    """From run.json's content."""
+def model_card(record: dict[str, Any], base_model: str, is_adapter: bool, verdict: str | None) -> str:
+    """From run.json's content, and what `health.verdict` makes of the run."""
     facts = record["facts"]
     sources = {"model_name_or_path", "ref_model_name_or_path", "dataset_name", "dataset_config", "trust_remote_code"}
     names = sources | {"dataset_train_split", "dataset_test_split", "chat_template_path", *record["identity"]}
@@ -30,8 +30,9 @@ def model_card(record: dict[str, Any], base_model: str, is_adapter: bool) -> str
         f"    {line}\n" for line in yaml.safe_dump(recipe | {"dtype": facts["dtype"]}, sort_keys=False).splitlines()
     )
     versions = ", ".join(f"{package} {number}" for package, number in record["versions"].items())
+    warning = f"**This run {verdict}**\n\n" if verdict else ""
     return (
-        f"---\n{yaml.safe_dump(header)}---\n\n# Trained with f-divergence DPO\n\n"
+        f"---\n{yaml.safe_dump(header)}---\n\n# Trained with f-divergence DPO\n\n{warning}"
         f"{facts['total_steps']:,} steps on {facts['train_pairs']:,} preference pairs. {usage}\n\n"
         f"## Recipe\n\nSave this as a file, and pass it to `fdpo train --config`.\n\n"
         f"{recipe_text}\nVersions: {versions}.\n"

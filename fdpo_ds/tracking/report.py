@@ -52,6 +52,7 @@ def write_report(runs: list[Run], folder: Path, others: Sequence[Result] = ()) -
         most_panels=figures.MOST_PANELS,
         cautions=comparison.cautions(runs),
         displacement=comparison.displacement_table(groups),
+        in_steps=comparison.steps_table(groups),
         monotone=comparison.monotone_table(groups),
         final_metrics=comparison.final_metrics_table(groups),
         win_rates=result_tables.win_rate_tables(series),

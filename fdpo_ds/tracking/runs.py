@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from fdpo_ds.errors import UserError, first_line
-from fdpo_ds.storage import atomically
+from fdpo_ds.storage import DamagedError, atomically, parse_stored, read_stored
 from fdpo_ds.tracking import results
 from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder
+from fdpo_ds.tracking.record_schema import DisplacedLine, Record, StepLine
 
 RECORD_VERSION = 1
-RECORDS = ("run.json", "metrics.jsonl", "skipped.jsonl", "most_displaced.jsonl", "logratios", results.FOLDER)
+MOST_DISPLACED, MOST_DISPLACED_IN_STEPS = "most_displaced.jsonl", "most_displaced_in_steps.jsonl"
+RECORDS: tuple[str, ...] = ("run.json", "metrics.jsonl", "skipped.jsonl", MOST_DISPLACED, MOST_DISPLACED_IN_STEPS)
+RECORDS += ("logratios", results.FOLDER)
 """What RECORD_VERSION covers, and all that a report needs."""
 
 
@@ -27,7 +28,14 @@ class Run:
     snapshots: list[Snapshot]
     """Of the training pairs, by step."""
     most_displaced: list[dict[str, Any]]
+    most_displaced_in_steps: list[dict[str, Any]]
     evaluations: list[results.Result]
+    failure: str | None
+    """Why the run could not go on, if its weights or gradients were not finite."""
+
+    @property
+    def last_step(self) -> int:
+        return int(self.steps[-1]["step"]) if self.steps else 0
 
     @classmethod
     def read(cls, folder: Path, name: str | None = None) -> "Run":
@@ -39,26 +47,36 @@ class Run:
                 record["settings"],
                 record["identity"],
                 record["facts"],
-                read_lines(folder / "metrics.jsonl"),
+                read_lines(folder / "metrics.jsonl", StepLine),
                 [by_step[step] for step in sorted(by_step)],
-                read_lines(folder / "most_displaced.jsonl"),
+                read_lines(folder / MOST_DISPLACED, DisplacedLine),
+                read_lines(folder / MOST_DISPLACED_IN_STEPS, DisplacedLine),
                 list(map(results.Result.read, results.result_files(folder))),
+                record.get("failure"),
             )
-        except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
-            raise UserError(f"The records in {folder} are damaged: {first_line(error)}. Leave this run out.") from None
+        except (OSError, DamagedError) as error:
+            problem = first_line(error).rstrip(". ")
+            raise UserError(
+                f"The records in {folder} are damaged: {problem}. Move that file away, or leave this run out."
+            ) from None
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    try:
-        record = json.loads((folder / "run.json").read_text())
-        version = record["format"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"Cannot read {folder / 'run.json'}: {first_line(error)}. Restore it, or use another folder."
-        ) from None
-    if version > RECORD_VERSION:
-        raise UserError(f"{folder} was written by a later fdpo_ds. Upgrade to read it.")
+    copies = sorted(folder.glob("checkpoints/step-*/run.json"))
+    way_out = f"Restore it{f' from {copies[-1]}' if copies else ''}, or use another folder."
+    record: dict[str, Any] = read_stored(folder / "run.json", Record, way_out, RECORD_VERSION)  # type: ignore[arg-type]
+    settings, identity = record["settings"], record["identity"]
+    # The first release wrote null for all, and kept a number in the identity even if it covered every pair.
+    if settings.get("track_pairs") is None:
+        settings["track_pairs"] = "all"
+    if identity["track_pairs"] is not None and record["facts"]:
+        identity["track_pairs"] = sample_size(identity["track_pairs"], record["facts"]["train_pairs"])
     return record
+
+
+def sample_size(track_pairs: int | str, pairs: int) -> int | None:
+    """None if the snapshots hold all training pairs."""
+    return track_pairs if isinstance(track_pairs, int) and track_pairs < pairs else None
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
@@ -66,9 +84,14 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
         draft.write_text(json.dumps(record, indent=2) + "\n")
 
 
-def read_lines(file: Path) -> list[Any]:
+def whole_lines(file: Path) -> list[bytes]:
     """A run that is still going, or was killed, may be in the middle of its last line."""
-    return [json.loads(line) for line in file.read_text().split("\n")[:-1] if line.strip()] if file.exists() else []
+    return file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+
+
+def read_lines(file: Path, schema: Any) -> list[Any]:
+    lines = enumerate(whole_lines(file), 1)
+    return [parse_stored(line, schema, f"{file}, line {number}", "") for number, line in lines if line.strip()]
 
 
 def run_folders(path: Path) -> list[Path]:

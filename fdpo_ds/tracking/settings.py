@@ -1,9 +1,14 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from fdpo_ds.schema import POSITIONAL, Settings
+
+
+def _all_if_null(value: object) -> object:
+    """Stored settings and printed recipes say it so."""
+    return "all" if value is None else value
 
 
 class TrackingSettings(Settings):
@@ -22,10 +27,10 @@ class TrackingSettings(Settings):
 class DisplacementSettings(Settings):
     """Displacement"""
 
-    track_pairs: int | None = Field(None, ge=0)
-    """Track a fixed sample of this many training pairs. 0 turns tracking off. Default: all."""
+    track_pairs: Annotated[NonNegativeInt | Literal["all"], BeforeValidator(_all_if_null)] = 4096
+    """Rescore a fixed sample of at most this many training pairs at each epoch's end, or all. 0 takes no snapshots."""
     track_steps: int | None = Field(None, gt=0)
-    """Also track every this many steps. Default: only at each epoch's end, and at the run's."""
+    """Also rescore them every this many steps. Default: only at each epoch's end, and at the run's."""
     drop_highest_ches: float = Field(0.0, ge=0, lt=1)
     """Leave out this share of the training pairs: those with the highest length-normalised CHES."""
 

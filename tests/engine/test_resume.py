@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -63,6 +64,8 @@ def outcome(folder):
         {name: value for name, value in step.items() if "second" not in name and "memory" not in name} for step in steps
     ]
     snapshots = {file.name: pd.read_parquet(file).to_dict() for file in Path(folder).glob("logratios/*.parquet")}
+    if Path(folder, "step_logratios").exists():
+        snapshots["steps"] = pd.read_parquet(f"{folder}/step_logratios").to_dict()
     models = {file.parent.name: file.read_bytes() for file in Path(folder).glob("[ef]*/*model.safetensors")}
     return steps, snapshots, models
 
@@ -112,6 +115,20 @@ def test_a_signal_during_tracking_loses_no_step(common):
     assert outcome("out") == outcome("whole")
 
 
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGUSR1])
+def test_a_tracking_pass_follows_its_checkpoint_and_continues_where_it_was(fault, common, tmp_path, capsys):
+    common |= {"dataset_name": tiny.write_jsonl(tmp_path / "many.jsonl", tiny.records(90)), "max_tokens_per_pack": 30}
+    common |= {"global_batch_size": 45, "num_train_epochs": 1}
+    # This also fills the reference cache, so that the only pass left is the tracking pass.
+    fdpo("train", ranks=2, **common | {"output_dir": "whole"})
+    interrupt(common, call=3, fault=fault, ranks=2, at=(PreferenceEngine, "_score_round"))
+    assert saved_steps() == [2]
+    fdpo("train", ranks=2, **common)
+    assert 30 < int(re.search(r"train pairs goes on from (\d+) of 90", capsys.readouterr().out)[1]) < 90
+    assert outcome("out") == outcome("whole")
+    assert [path.name for path in Path("out/checkpoints").iterdir()] == ["step-2"]
+
+
 def test_checkpoints_follow_the_clock_and_hold_no_frozen_weights(common):
     fdpo("train", save_minutes=1e-9, save_total_limit=0, **common)
     assert saved_steps() == [1, 2, 3, 4, 5, 6]
@@ -138,6 +155,7 @@ def test_the_reference_pass_continues_where_it_was(fault, common, tmp_path, caps
 def test_a_kill_in_mid_save_and_a_truncated_checkpoint(common, capsys):
     common |= {"save_steps": 1}
     interrupt(common, call=3, at=(checkpoints.Checkpoints, "_complete"))
+    assert pd.read_parquet("out/step_logratios")["step"].max() == 3
     assert saved_steps() == [1, 2]
     (file,) = Path("out/checkpoints/step-2").glob("*.safetensors")
     file.write_bytes(file.read_bytes()[:-100])

@@ -9,11 +9,13 @@ import torch
 import xxhash
 from safetensors.torch import load_file
 
+from fdpo_ds.engine.settings import TrainSettings
+from fdpo_ds.engine.train import train
 from fdpo_ds.tracking import comparison
 from fdpo_ds.tracking.report import find_runs, write_report
 from fdpo_ds.tracking.runs import Run
 from tests import tiny
-from tests.ranks import fdpo, flags, on_ranks, run_commands
+from tests.ranks import RankError, fdpo, flags, on_ranks, run_commands
 from tests.released.write import JUDGING, TRAINING
 
 UNFINISHED = Path("runs/squaredpo-5016fb3a")
@@ -40,6 +42,37 @@ def test_the_same_command_continues_an_unfinished_run(capsys):
     fdpo("train", report_to="none", **TRAINING)
     assert f"Continuing from {UNFINISHED}/checkpoints/step-5" in capsys.readouterr().out
     assert_it_ended_as_the_release_would_have()
+
+
+def _under_a_later_release(settings):
+    class Later(TrainSettings):
+        new_setting: int = 1
+        lora_alpha: int = 8
+        # The run has more pairs than this, as a real one has more than today's default.
+        track_pairs: int | str = 5
+
+    train(Later.parse(settings | {"report_to": "none"}))
+
+
+def test_it_continues_under_new_settings_and_other_defaults():
+    with pytest.raises(RankError, match="--new_setting was not set and is 2"):
+        on_ranks(1, _under_a_later_release, TRAINING | {"new_setting": 2, "output_dir": UNFINISHED})
+    on_ranks(1, _under_a_later_release, TRAINING)
+    assert_it_ended_as_the_release_would_have()
+    # The release recorded no steps' log-ratios, so they start after its checkpoint.
+    assert pd.read_parquet(UNFINISHED / "step_logratios")["step"].unique().tolist() == [6, 7, 8, 9]
+
+
+def test_a_recipe_that_now_says_all_finds_its_run():
+    fdpo("train", report_to="none", track_pairs="all", **TRAINING)
+    assert_it_ended_as_the_release_would_have()
+
+
+def test_shifted_rows_are_refused():
+    rows = tiny.read_jsonl("pairs.jsonl")
+    tiny.write_jsonl(Path("pairs.jsonl"), [rows.pop(5), *rows])
+    with pytest.raises(RankError, match="the train pairs are the same, but their rows have shifted"):
+        fdpo("train", report_to="none", **TRAINING)
 
 
 def test_runs_are_read_and_reported():

@@ -11,6 +11,8 @@ from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.tracking.displacement import monotone_counts, summary
+from fdpo_ds.tracking.report import write_report
+from fdpo_ds.tracking.runs import Run
 from tests import plain, tiny
 from tests.ranks import fdpo
 
@@ -25,6 +27,7 @@ def test_statistics():
     values = summary(chosen, argmin=1 / np.e)
     assert (values["median"], values["share_below_0"], values["share_below_argmin"]) == (-0.5, 0.6, 0.2)
     assert "share_below_argmin" not in summary(chosen, argmin=None)
+    assert np.isnan(summary(np.array([np.nan, 1]), argmin=None)["share_below_0"])
     # Falls throughout; recovers and falls again; only noise in epoch 2; not down after epoch 1.
     assert monotone_counts([np.array([-1, -1, -1, 1]), np.array([-2, 0, -1.005, -1]), np.array([-3, -5, -4, -2])]) == [
         3,
@@ -81,6 +84,39 @@ def test_tracking_leaves_training_as_it_was(common):
     assert not Path("off/logratios").exists()
     (rows,) = {tuple(pd.read_parquet(file)["row"]) for file in Path("sample/logratios").iterdir()}
     assert len(rows) == 5
+
+
+@torch.no_grad()
+def test_each_step_records_its_pairs_from_before_its_update(common, ids):
+    options = {"learning_rate": 3e-3, "lr_scheduler_type": "constant", "divergence": "dpo", "track_pairs": 3}
+    fdpo("train", ranks=2, num_train_epochs=2, save_steps=2, **options | common)
+    table, metrics = pd.read_parquet("out/step_logratios"), tiny.read_jsonl("out/metrics.jsonl")
+    assert table["step"].tolist() == [1] * 4 + [2] * 4 + [3] * 3 + [4] * 4 + [5] * 4 + [6] * 3
+    assert [sorted(rows) for _, rows in table.groupby("epoch")["row"]] == [list(range(11))] * 2
+    assert table.groupby("step")["chosen_logratio"].mean().tolist() == pytest.approx(
+        [step["logratios/chosen"] for step in metrics], abs=1e-5
+    )
+    # Step 4 starts from the model of epoch 1.
+    ratios = plain.logps(AutoModelForCausalLM.from_pretrained("out/epoch-1"), ids) - plain.logps(tiny.model(), ids)
+    fourth, last = table[table["step"] == 4], table[table["epoch"] == 2]
+    assert fourth[["chosen_logratio", "rejected_logratio"]].values == pytest.approx(
+        ratios.numpy()[fourth["row"]], abs=1e-4
+    )
+    assert [metrics[-1][f"displacement/steps/{name}"] for name in ("pairs", "min", "median")] == pytest.approx(
+        [11, last["chosen_logratio"].min(), last["chosen_logratio"].median()]
+    )
+    lowest = tiny.read_jsonl("out/most_displaced_in_steps.jsonl")
+    assert [line["row"] for line in lowest] == last.sort_values("chosen_logratio")["row"].tolist()
+    assert [line["chosen"] for line in lowest] == [tiny.records(11)[line["row"]]["chosen"] + "</s>" for line in lowest]
+    page = write_report([Run.read(Path("out"))], Path("report")).read_text()
+    assert all(text in page for text in ("<td>3 of 11</td>", f"<td>{last['chosen_logratio'].min():.3f}</td>"))
+
+
+def test_the_default_is_a_sample_of_4096(common, tmp_path):
+    rows = [{"prompt": f"{number}:", "chosen": " a", "rejected": " the"} for number in range(4100)]
+    common |= {"dataset_name": tiny.write_jsonl(tmp_path / "many.jsonl", rows), "max_steps": 1}
+    fdpo("train", {}, {"output_dir": "all", "track_pairs": "all"}, **common)
+    assert [len(pd.read_parquet(f"{run}/logratios/step-1.parquet")) for run in ("out", "all")] == [4096, 4100]
 
 
 def test_an_untrained_policy_is_not_displaced(common, capsys):

@@ -43,6 +43,21 @@ def test_mlflow_and_the_metrics_file_agree(common, tmp_path):
         assert history == [(step["step"], step[name]) for step in steps if name in step]
 
 
+def test_a_run_starts_by_saying_what_it_trains(common, model_dir, capsys):
+    runs = [{}, {"output_dir": "full", "lora_r": 0, "divergence": "alpha", "beta": 0.2, "learning_rate": 1e-6}]
+    runs.append({"output_dir": "further", "model_name_or_path": "out/final", "nll_weight": 0.5})
+    fdpo("train", *runs, report_to="none", max_steps=1, track_pairs=0, **common)
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("Objective")
+    assert [line.removeprefix("Objective: ") for line in lines if line.startswith("Objective")] == [
+        "squaredpo, β = 0.01, learning rate 5e-07 (linear). "
+        f"Trained: a new LoRA adapter of rank 16 (all-linear) on {model_dir}.",
+        f"alpha with α = 0.5, β = 0.2, learning rate 1e-06 (linear). Trained: all weights of {model_dir}.",
+        "squaredpo, β = 0.01, nll_weight 0.5, learning rate 5e-07 (linear). "
+        "Trained: the LoRA adapter out/final, of rank 16.",
+    ]
+
+
 def test_a_finished_run_is_never_overwritten(common):
     fdpo("train", report_to="none", **common)
     before = {path: path.read_bytes() for path in Path("out").rglob("*.*")}
