@@ -1,19 +1,30 @@
 """From a model's name to its files on this machine, so that one run reads one revision throughout."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from fdpo_ds.errors import UserError, first_line
+from fdpo_ds.model.provenance import PICKLED_WEIGHTS, base_hash, check_base, model_hash
 from fdpo_ds.model.settings import ModelSettings
-from fdpo_ds.storage import hash_files, hash_values
+from fdpo_ds.storage import read_stored
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHTS = (["model*.safetensors", "adapter_model.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
+_WEIGHTS = (["model*.safetensors", "adapter_model.safetensors"], [PICKLED_WEIGHTS, "adapter_model.bin"])
+_DAMAGED = "Restore it, or download the model again."
+
+
+class _AdapterConfig(BaseModel):
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -26,33 +37,43 @@ class ModelFiles:
     load_in_4bit: bool = False
 
     @cached_property
+    def base_fingerprint(self) -> str:
+        return base_hash(self.base)
+
+    @cached_property
     def fingerprint(self) -> str:
-        """A hash of the weights and of the settings that shape them."""
-        files = [
-            self.base / "config.json",
-            *sorted([*self.base.glob("*.safetensors"), *self.base.glob(_WEIGHTS[1][0])]),
-        ]
+        """A hash of the weights and of the settings that shape them. An adapter on a changed base has none."""
+        self.check_base()
+        # Taken now, so that an adapter that is exported hours later records the base that was loaded.
+        _ = self.base_fingerprint
+        return model_hash(self.base, self.adapter, self.settings.trust_remote_code, self.load_in_4bit)
+
+    def check_base(self) -> None:
         if self.adapter:
-            files += sorted(self.adapter.glob("adapter_*.*"))
-        files += sorted(self.base.glob("*.py")) if self.settings.trust_remote_code else []
-        return hash_values(hash_files(files), self.load_in_4bit)
+            check_base(self.adapter, self.base, self.base_name)
 
     def check_weights(self) -> None:
-        """That they are all there and whole, without loading them."""
+        """That they are all there and whole, and are those that the adapter was trained on, without loading them."""
         index = self.base / "model.safetensors.index.json"
-        names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else ["model.safetensors"]
-        for name in () if any(self.base.glob(_WEIGHTS[1][0])) else names:
+        names = set(
+            read_stored(index, _Index, _DAMAGED).weight_map.values() if index.exists() else ["model.safetensors"]
+        )
+        for name in () if any(self.base.glob(PICKLED_WEIGHTS)) else names:
             try:
                 safe_open(self.base / name, "numpy")
             except (OSError, SafetensorError) as error:
                 raise self.failure("weights", error) from None
+        self.check_base()
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         folder = self.adapter if self.adapter and (self.adapter / "tokenizer_config.json").exists() else self.base
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.settings.trust_remote_code)
+            # Where mistral-common is installed, Mistral's models would get its tokenizer, which has no chat template.
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=self.settings.trust_remote_code, mistral_format=False
+            )
         except (OSError, ValueError) as error:
             raise self.failure("tokenizer", error) from None
         # Without its files, transformers makes a tokenizer that knows only special tokens.
@@ -83,10 +104,11 @@ def find_model(name: str, settings: ModelSettings | None = None, with_weights: b
     folder = download(name)
     adapter = None
     if (folder / "adapter_config.json").exists():
-        adapter, name = folder, json.loads((folder / "adapter_config.json").read_text()).get("base_model_name_or_path")
-        if not name:
+        adapter, config = folder, _adapter_config(folder)
+        if not (name := config.base_model_name_or_path or ""):
             raise UserError(f"{adapter / 'adapter_config.json'} names no base model. Set its base_model_name_or_path.")
-        folder = adapter if (adapter / "config.json").exists() else download(name, role=f", the base of {adapter}")
+        if not (adapter / "config.json").exists():
+            folder = download(name, role=f", the base of {adapter}", revision=config.revision)
     if not (folder / "config.json").exists():
         hint = f" Did you mean {folder / 'final'}?" if (folder / "final").exists() else ""
         raise UserError(f"{name} holds no config.json or adapter_config.json, so it is not a model.{hint}")
@@ -99,7 +121,19 @@ def find_model(name: str, settings: ModelSettings | None = None, with_weights: b
     )
 
 
-def _folder(name: str, small_files: list[str], with_weights: bool, role: str = "") -> Path:
+def check_local_base(folder: Path) -> None:
+    """For an adapter that a server runs. Its base can only be checked if that is a folder on this machine."""
+    if (folder / "adapter_config.json").exists():
+        name = _adapter_config(folder).base_model_name_or_path
+        if name and ((base := Path(name).expanduser()) / "config.json").exists():
+            check_base(folder.resolve(), base, name)
+
+
+def _adapter_config(adapter: Path) -> _AdapterConfig:
+    return read_stored(adapter / "adapter_config.json", _AdapterConfig, _DAMAGED)
+
+
+def _folder(name: str, small_files: list[str], with_weights: bool, role: str = "", revision: str | None = None) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -108,14 +142,21 @@ def _folder(name: str, small_files: list[str], with_weights: bool, role: str = "
 
     from huggingface_hub import snapshot_download
 
-    for weights in _WEIGHTS if with_weights else [[]]:
+    failure = None
+    for weights in _WEIGHTS if with_weights else [["config.json", "adapter_config.json"]]:
         try:
-            path = Path(snapshot_download(name, allow_patterns=small_files + weights))
+            path = Path(snapshot_download(name, revision=revision, allow_patterns=small_files + weights))
         except Exception as error:  # The hub's client raises a kind for each way to fail.
-            raise UserError(
-                f"Cannot get the model {name}{role} ({type(error).__name__}). Check the name and the network; "
-                "for a gated or private model, accept its terms and run `hf auth login`."
-            ) from None
+            # Offline, it refuses a cached model that lacks any small file, even one that nothing reads.
+            failure, cached = error, getattr(error, "snapshot_path", None)
+            if not cached:
+                break
+            path = Path(cached)
         if any(file for pattern in weights for file in path.glob(pattern)):
-            break
+            return path
+    if failure:
+        raise UserError(
+            f"Cannot get the model {name}{role} ({type(failure).__name__}). Check the name and the network; "
+            "for a gated or private model, accept its terms and run `hf auth login`."
+        )
     return path

@@ -7,8 +7,9 @@ import torch
 from fdpo_ds.errors import UserError
 from fdpo_ds.model.files import find_model
 from fdpo_ds.model.loading import load_model
+from fdpo_ds.model.saving import new_model_folder, refuse_non_finite, save_tokenizer
 from fdpo_ds.model.settings import MergeSettings
-from fdpo_ds.storage import atomically, refuse_to_overwrite
+from fdpo_ds.storage import refuse_to_overwrite
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ def merge(settings: MergeSettings) -> None:
     files = find_model(settings.model_name_or_path or "", settings)
     if files.adapter is None:
         raise UserError(f"{settings.model_name_or_path} is a whole model already. Give an adapter, such as RUN/final.")
+    files.check_weights()
     tokenizer, adapted = files.load_tokenizer(), load_model(files, torch.float32)
     base = adapted.get_base_model()
     ends = base.get_input_embeddings(), base.get_output_embeddings()
@@ -26,10 +28,11 @@ def merge(settings: MergeSettings) -> None:
         head = getattr(ends[1], "base_layer", None) or getattr(ends[1], "original_module", ends[1])
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         base.config.tie_word_embeddings = False
-    model = adapted.merge_and_unload(safe_merge=True).to(getattr(torch, settings.dtype))
-    with atomically(settings.output_dir) as draft:
+    model = adapted.merge_and_unload().to(getattr(torch, settings.dtype))
+    refuse_non_finite(model.named_parameters(), settings.output_dir)
+    with new_model_folder(settings.output_dir) as draft:
         model.save_pretrained(draft)
-        tokenizer.save_pretrained(draft)
+        save_tokenizer(tokenizer, model, draft)
         if (card := files.adapter / "README.md").exists():
             draft.joinpath(card.name).write_bytes(
                 card.read_bytes().replace(b"library_name: peft", b"library_name: transformers")

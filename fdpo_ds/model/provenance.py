@@ -1,0 +1,95 @@
+"""Hashes of a model's files, and whether an adapter's base is still the one that it was trained on."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from fdpo_ds.errors import UserError
+from fdpo_ds.storage import hash_files, hash_values, read_stored
+
+log = logging.getLogger(__name__)
+
+BASE_RECORD = "base.json"
+PICKLED_WEIGHTS = "pytorch_model*.bin"
+_RECORD_VERSION = 1
+
+
+class _BaseRecord(BaseModel):
+    format: int = _RECORD_VERSION
+    hash: str
+    revision: str | None = None
+    """The commit, if the base came from the hub."""
+
+
+class _RunSettings(BaseModel):
+    start: str = Field(alias="model_name_or_path")
+    trust_remote_code: bool = False
+    load_in_4bit: bool = False
+
+
+class _Run(BaseModel):
+    """What run.json says of the model that the run started from."""
+
+    settings: _RunSettings
+    identity: dict[str, Any]
+    working_dir: Path = Path()
+
+
+def model_hash(base: Path, adapter: Path | None, trust_remote_code: bool, load_in_4bit: bool) -> str:
+    """Run records hold it, so it cannot change."""
+    files = [base / "config.json", *sorted([*base.glob("*.safetensors"), *base.glob(PICKLED_WEIGHTS)])]
+    files += sorted(adapter.glob("adapter_*.*")) if adapter else []
+    files += sorted(base.glob("*.py")) if trust_remote_code else []
+    return hash_values(hash_files(files), load_in_4bit)
+
+
+def base_hash(base: Path) -> str:
+    """Of the files that are loaded, since one download of a model may hold its weights in more formats than another."""
+    weights = [file for file in base.glob("*.safetensors") if not file.name.startswith(("adapter_", "consolidated"))]
+    return hash_files([base / "config.json", *sorted(weights or base.glob(PICKLED_WEIGHTS))])
+
+
+def record_base(adapter: Path, base: Path, digest: str) -> None:
+    record = _BaseRecord(hash=digest, revision=base.name if base.parent.name == "snapshots" else None)
+    (adapter / BASE_RECORD).write_text(record.model_dump_json(indent=2) + "\n")
+
+
+def check_base(adapter: Path, base: Path, base_name: str) -> None:
+    """An adapter from elsewhere says nothing of its base's weights, and passes."""
+    way_out = "Restore that model, or set base_model_name_or_path to a copy of it"
+    if (adapter / BASE_RECORD).exists():
+        record = read_stored(adapter / BASE_RECORD, _BaseRecord, "Restore it, or delete it.", _RECORD_VERSION)
+        is_same = record.hash == base_hash(base)
+        way_out = f'If it is on the hub, set "revision": "{record.revision}"' if record.revision else way_out
+    elif is_in_run(adapter):
+        is_same = _is_base_of_run(base, base_name, adapter.parent)
+    else:
+        return
+    if not is_same:
+        raise UserError(
+            f"The base model {base_name} has changed: its weights or config.json are not those that {adapter} was "
+            f"trained on. {way_out} in {adapter / 'adapter_config.json'}."
+        )
+
+
+def is_in_run(folder: Path) -> bool:
+    folder = folder.resolve()
+    return bool(re.fullmatch(r"final|epoch-\d+", folder.name)) and (folder.parent / "run.json").exists()
+
+
+def _is_base_of_run(base: Path, base_name: str, folder: Path) -> bool:
+    """For adapters without a record of their own. The run's hash also covers an adapter that it started from."""
+    run = read_stored(folder / "run.json", _Run, "Restore it.")
+    start = run.working_dir / Path(run.settings.start).expanduser()
+    earlier_adapter = start if (start / "adapter_config.json").exists() else None
+    options = run.settings.trust_remote_code, run.settings.load_in_4bit
+    if model_hash(base, earlier_adapter, *options) == run.identity.get("starting model"):
+        return True
+    if start.exists() or Path(run.settings.start).name == Path(base_name).name:
+        return False
+    # It may have been an adapter, without which the hash cannot be made.
+    log.warning("%s started from %s, which is not here, so its base cannot be checked.", folder, run.settings.start)
+    return True
