@@ -14,13 +14,14 @@ import numpy as np
 from fdpo_ds.data.messages import Messages, turn
 from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.answers import Answerer
-from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, sample
+from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, recorded_answer, sample
 from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Number, Pinned, Row, read_rows, read_template
-from fdpo_ds.evaluation.judge import Judge, Judgment, check_failures
+from fdpo_ds.evaluation.judge import Judge, check_failures
 from fdpo_ds.evaluation.length_control import LengthControl
 from fdpo_ds.evaluation.settings import AlpacaEvalSettings
 from fdpo_ds.evaluation.subjects import Subject
 from fdpo_ds.evaluation.templates import filled
+from fdpo_ds.evaluation.verdicts import Judgment
 
 _HUB = "https://huggingface.co/datasets/tatsu-lab/alpaca_eval/resolve/2edc6fad8be6b14ea7230aabfd08188da6b8b814"
 BASELINE = Pinned(
@@ -87,13 +88,14 @@ class AlpacaEval(Benchmark):
             if self._settings.annotations:
                 yield self._from_annotations(subject, rows)
             else:
-                yield self._judged(subject, [rows[index].output for index in self._chosen], {}, {})
+                yield self._judged(subject, [recorded_answer(rows[index].output) for index in self._chosen], {}, {})
         sampling = self.answerer.protocol(_MAX_NEW_TOKENS)
         prompts = [[turn("user", self._baseline[index].instruction)] for index in self._chosen]
         for subject in self._subjects:
             temperatures = [sampling["temperature"]] * len(prompts)
             replies = self.answerer.answer(subject, prompts, temperatures, sampling["max_new_tokens"])
-            yield self._judged(subject, [reply.text.strip() for reply in replies], sampling, cut_share(replies))
+            protocol = self.answerer.protocol(_MAX_NEW_TOKENS)
+            yield self._judged(subject, [reply.text for reply in replies], protocol, cut_share(replies))
 
     def _read(self, file: Path, kind: type[Row], model_field: str) -> dict[str, dict[int, Any]]:
         indices = {_normal(row.instruction): index for index, row in enumerate(self._baseline)}

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from fdpo_ds.evaluation.answers import Answerer
-from fdpo_ds.evaluation.judge import Judge, Judgment
+from fdpo_ds.evaluation.judge import Judge
 from fdpo_ds.evaluation.replies import Reply
 from fdpo_ds.evaluation.subjects import Subject
+from fdpo_ds.evaluation.thinking import has_thinking, without_thinking
+from fdpo_ds.evaluation.verdicts import Judgment
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,11 @@ def sample(total: int, count: int | None, seed: int) -> list[int]:
 
 def cut_share(replies: Sequence[Reply]) -> dict[str, float]:
     return {"cut_share": float(np.mean([reply.is_cut for reply in replies]))}
+
+
+def recorded_answer(text: str) -> str:
+    """An answer from a file is judged as it stands, white space and all, unless it starts with thinking."""
+    return without_thinking(text) if has_thinking(text) else text
 
 
 def json_lines(rows: Iterable[Any]) -> str:

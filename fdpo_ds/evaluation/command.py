@@ -33,8 +33,7 @@ def evaluate(settings: EvalSettings) -> None:
     folder = settings.output_dir or _default_folder(settings)
     answerer, judge = Answerer(settings, subjects, folder), Judge(settings) if settings.judge else None
     for subject in subjects:
-        if not answerer.served_name(subject):
-            subject.files.check_weights()
+        answerer.check(subject)
     benchmark = _benchmark(settings, subjects, answerer, judge)
     if judge:
         log.info("Judge: %s on %s, at most %s calls.", judge.name, judge.place, f"{benchmark.most_calls:,}")

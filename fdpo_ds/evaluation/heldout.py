@@ -1,15 +1,18 @@
 """A model's held-out prompts, formatted as in training, and its loss and displacement on their pairs."""
 
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 import numpy as np
 
+from fdpo_ds.data.dates import FIXED_DATE
 from fdpo_ds.data.holdout import load_splits
 from fdpo_ds.data.layouts import Comparison, known_columns, read_comparison
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.prepare import load_usable_pairs
 from fdpo_ds.data.rendering import Renderer
+from fdpo_ds.data.run_dates import run_dates
 from fdpo_ds.data.settings import DataSettings, HoldoutSettings
 from fdpo_ds.data.source import find_source, split_names
 from fdpo_ds.data.tokenize import PairTokenizer
@@ -24,6 +27,7 @@ from fdpo_ds.evaluation.subjects import Subject
 from fdpo_ds.model.families import obstacle_to_packing
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.loading import outline_model
+from fdpo_ds.model.settings import ScoringSettings
 from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.settings import ObjectiveSettings
@@ -44,7 +48,7 @@ def with_run_defaults(settings: ValidationSettings, subject: Subject) -> Validat
     for name in own.keys() & {"dataset_train_split", "dataset_test_split"}:
         own[name] = subject.as_trained(own[name])
     own["dataset_name"] = list(map(subject.as_trained, own.get("dataset_name", [])))
-    return settings.with_defaults(**own)
+    return settings.with_defaults(**own, **subject.scoring_settings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +65,14 @@ class HeldOut:
         if not settings.dataset_name:
             raise UserError(f"{subject.name} is not a run's model, so give its prompts with --dataset_name.")
         split = settings.dataset_train_split if settings.validation_size else _held_out_split(subject, settings)
+        dates = None
+        if subject.run:
+            # Held-out prompts are formatted on the training date, whichever split they come from.
+            dates = run_dates(settings, settings.validation_size, None, subject.tokenizer, subject.record, subject.run)
+        day = dates.train if dates else settings.chat_template_date or FIXED_DATE
+        settings = settings.model_copy(update={"chat_template_date": day})
         if subject.run or settings.validation_size:
-            splits = load_splits(settings, settings.validation_size, split, subject.tokenizer)
+            splits = load_splits(settings, settings.validation_size, split, subject.tokenizer, dates)
             trained_on = subject.record.get("identity", {}).get("train data")
             if trained_on not in (None, splits["train"].pairs.fingerprint()) and not names_its_split:
                 raise UserError(
@@ -85,8 +95,8 @@ class HeldOut:
 
     def metrics(self, policy: ModelFiles, reference: ModelFiles) -> dict[str, float]:
         # Both take one path, or their rounding errors would not cancel.
-        path = "plain" if obstacle_to_packing(outline_model(policy)) else "auto"
-        engine = EngineSettings.parse({"dtype": self.settings.dtype, "scoring_path": path})
+        path = {"scoring_path": "plain"} if obstacle_to_packing(outline_model(policy)) else {}
+        engine = EngineSettings.parse(self.settings.given_for(ScoringSettings) | path)
         file = DeepSpeedFile.read(None).for_scoring(offload=False)
         logps, ref_logps = (
             reference_pass(files, {"": self.pairs}, file, engine, self.settings.cache_dir, title)[""].logps
@@ -96,9 +106,9 @@ class HeldOut:
         return {own: metrics[name] for name, own in _METRICS.items()} | {"pairs": len(self.pairs)}
 
 
-def prompt_tokens(comparisons: list[Comparison], tokenizer: Any, max_length: int) -> list[list[int]]:
+def prompt_tokens(comparisons: list[Comparison], tokenizer: Any, max_length: int, day: date | None) -> list[list[int]]:
     """By the training code itself."""
-    renderer, encoder = Renderer(tokenizer), PairTokenizer(tokenizer)
+    renderer, encoder = Renderer(tokenizer, day), PairTokenizer(tokenizer)
     return [encoder.cut(ids, max_length)[0] for ids in encoder.encode(list(map(renderer.render, comparisons)))]
 
 

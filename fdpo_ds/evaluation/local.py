@@ -1,31 +1,53 @@
 """A Hugging Face model that runs on this machine."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, GenerationConfig
 
+from fdpo_ds.data.dates import FIXED_DATE
 from fdpo_ds.data.messages import Messages, turn
 from fdpo_ds.data.rendering import Renderer
 from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.replies import Reply, Request, Responder, Store
 from fdpo_ds.evaluation.settings import GenerationSettings
 from fdpo_ds.evaluation.templates import defused
+from fdpo_ds.evaluation.thinking import markup_tokens, opens_thought
 from fdpo_ds.evaluation.workers import decode_everywhere
 from fdpo_ds.model.devices import dtype_on, visible_devices
 from fdpo_ds.model.families import context_limit
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.sampling import Draft
+from fdpo_ds.model.saving import end_tokens
 from fdpo_ds.storage import hash_values
+
+_PROMPT_END_TOKENS = 16
+
+
+def special_tokens(tokenizer: Any) -> dict[str, int]:
+    return {token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+
+def chat_tokens(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
 
 class LocalModel(Responder):
     def __init__(
-        self, files: ModelFiles, tokenizer: Any, name: str, stores: Path, settings: GenerationSettings
+        self,
+        files: ModelFiles,
+        tokenizer: Any,
+        name: str,
+        stores: Path,
+        settings: GenerationSettings,
+        template_arguments: dict[str, Any] | None = None,
+        day: date | None = None,
     ) -> None:
         self.name, self.tokenizer = name, tokenizer
-        self._files, self._settings, self._renderer = files, settings, Renderer(tokenizer)
+        self._files, self._settings, self._renderer = files, settings, Renderer(tokenizer, day)
+        self._template_arguments = template_arguments or {}
         self._dtype = dtype_on(visible_devices()[0], settings.dtype)
         config = AutoConfig.from_pretrained(files.base, trust_remote_code=files.settings.trust_remote_code)
         self._context = (
@@ -33,13 +55,23 @@ class LocalModel(Responder):
         )
         has_own = (files.base / "generation_config.json").exists()
         stated = (GenerationConfig.from_pretrained(files.base) if has_own else config.get_text_config()).eos_token_id
-        self._end_tokens = set(stated if isinstance(stated, list) else [stated]) - {None}
-        self._end_tokens |= set(tokenizer.convert_tokens_to_ids(self._renderer.terminators))
+        self._end_tokens = set(end_tokens(stated, tokenizer))
+        special = special_tokens(tokenizer)
+        markup = markup_tokens(special)
+        self._skipped = {number for token, number in special.items() if token not in markup}
         text = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, sorted(self._end_tokens)
-        self.identity = hash_values(files.fingerprint, str(self._dtype), *text)
+        # Only where they apply, so that other stores keep their names.
+        own_day = self._renderer.day != FIXED_DATE and self._renderer.day
+        rare = filter(None, [self._template_arguments, own_day, sorted(markup)])
+        self.identity = hash_values(files.fingerprint, str(self._dtype), *text, *rare)
         self.store = Store(stores / self.identity)
 
-    def _respond(self, requests: list[Request]) -> Iterator[tuple[Request, Reply]]:
+    def opens_thought(self, request: Request) -> bool:
+        prompt: Any = request.prompt
+        is_ids = isinstance(prompt[0], int)
+        return opens_thought(self.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:]) if is_ids else self._render(prompt))
+
+    def _respond(self, requests: list[Request]) -> Generator[tuple[Request, Reply], None, None]:
         drafts = []
         for index, request in enumerate(requests):
             prompt = self._tokens(request.prompt)
@@ -48,25 +80,24 @@ class LocalModel(Responder):
                 continue
             room, watched = self._context - len(prompt), list(map(self._spellings, request.labels))
             sampling = request.temperature, request.top_p, request.seed or 0
-            drafts.append(Draft(index, prompt, min(request.max_tokens, room), *sampling, watched))
+            drafts.append(Draft(index, prompt, min(request.max_tokens or room, room), *sampling, watched))
         for draft in (
             decode_everywhere(self._files, self._dtype, drafts, self._end_tokens, self._settings) if drafts else ()
         ):
             request = requests[draft.index]
-            text = self.tokenizer.decode(draft.tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            shown = [token for token in draft.tokens if token not in self._skipped]
+            text = self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
             reply = Reply(text, not draft.has_stopped, dict(zip(request.labels, draft.watched_logps, strict=True)))
             self.store.add(request, reply)
             yield request, reply
 
     def _tokens(self, prompt: Any) -> list[int]:
-        if isinstance(prompt[0], int):
-            return prompt
-        if not self.tokenizer.chat_template:
-            raise UserError(f"{self.name} has no chat template, so it cannot take part in a conversation.")
-        return self.tokenizer(self._render(prompt), add_special_tokens=False, verbose=False).input_ids
+        return prompt if isinstance(prompt[0], int) else chat_tokens(self.tokenizer, self._render(prompt))
 
     def _render(self, messages: Messages) -> str:
-        return self._renderer.prompt(messages, {})
+        if not self.tokenizer.chat_template:
+            raise UserError(f"{self.name} has no chat template, so it cannot take part in a conversation.")
+        return self._renderer.prompt(messages, self._template_arguments)
 
     def _spellings(self, label: str) -> list[int]:
         """With and without a leading space. SentencePiece adds one to a text's start, and none after a line break."""
@@ -77,9 +108,9 @@ class LocalModel(Responder):
 
 class LocalJudge(LocalModel):
     def _render(self, messages: Messages) -> str:
-        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        special = special_tokens(self.tokenizer)
         messages = [message | {"content": defused(message["content"], special)} for message in messages]
-        # A verdict is read from the first token, where a thinking block would start.
+        # A verdict in the first token takes one pass, and has a probability.
         arguments = {"enable_thinking": False}
         try:
             return self._renderer.prompt(messages, arguments)

@@ -11,12 +11,13 @@ from pydantic import Field
 from fdpo_ds.data.messages import Messages, turn
 from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.answers import Answerer
-from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, json_lines, sample
+from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, json_lines, recorded_answer, sample
 from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Number, Pinned, Row, read_rows
-from fdpo_ds.evaluation.judge import Judge, Judgment, check_failures, mark
+from fdpo_ds.evaluation.judge import Judge, check_failures
 from fdpo_ds.evaluation.settings import MtBenchSettings
 from fdpo_ds.evaluation.subjects import Subject
 from fdpo_ds.evaluation.templates import filled
+from fdpo_ds.evaluation.verdicts import Judgment, mark
 from fdpo_ds.storage import hash_values
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ QUESTIONS, REFERENCES, PROMPTS = (
 )
 _MAX_NEW_TOKENS = 1024
 _FASTCHAT_TEMPERATURES = {"writing": 0.7, "roleplay": 0.7, "stem": 0.1, "humanities": 0.1}
+_BY_CATEGORY = "by category"
 _WITH_REFERENCE = ("math", "reasoning", "coding")
 _FAILED_SCORE = -1
 
@@ -97,11 +99,14 @@ class MtBench(Benchmark):
     def outcomes(self) -> Iterator[Outcome]:
         yield from self._recorded
         for name, answers in self._answers.items():
-            yield self._judged(Subject(name, name), [answers[one.question_id] for one in self._questions], {}, {})
+            turns = [answers[one.question_id] for one in self._questions]
+            yield self._judged(
+                Subject(name, name), [(recorded_answer(a), recorded_answer(b)) for a, b in turns], {}, {}
+            )
         yield from map(self._converse, self._subjects)
 
     def _converse(self, subject: Subject) -> Outcome:
-        sampling, fixed = self.answerer.protocol(_MAX_NEW_TOKENS, "by category"), self._settings.temperature
+        sampling, fixed = self.answerer.protocol(_MAX_NEW_TOKENS, _BY_CATEGORY), self._settings.temperature
         temperatures = [
             _FASTCHAT_TEMPERATURES.get(question.category, 0) if fixed is None else fixed for question in self._questions
         ]
@@ -110,10 +115,10 @@ class MtBench(Benchmark):
         for number in (0, 1):
             chats = [[*chat, turn("user", one.turns[number])] for chat, one in zip(chats, self._questions, strict=True)]
             new = self.answerer.answer(subject, chats, temperatures, sampling["max_new_tokens"])
-            chats = [[*chat, turn("assistant", reply.text.strip())] for chat, reply in zip(chats, new, strict=True)]
+            chats = [[*chat, turn("assistant", reply.text)] for chat, reply in zip(chats, new, strict=True)]
             replies += new
         answers = [(chat[1]["content"], chat[3]["content"]) for chat in chats]
-        return self._judged(subject, answers, sampling, cut_share(replies))
+        return self._judged(subject, answers, self.answerer.protocol(_MAX_NEW_TOKENS, _BY_CATEGORY), cut_share(replies))
 
     def _judged(
         self, subject: Subject, answers: list[Turns], protocol: dict[str, Any], metrics: dict[str, Any]

@@ -5,8 +5,8 @@ import os
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +14,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fdpo_ds.data.messages import Messages
-from fdpo_ds.storage import hash_values
+from fdpo_ds.storage import DamagedError, hash_values, parse_stored
 
 STORE_VERSION = 1
+REFUSED = "refused"
 
 Prompt = Messages | str | list[int]
 
@@ -24,16 +25,20 @@ Prompt = Messages | str | list[int]
 @dataclass(frozen=True)
 class Request:
     prompt: Prompt
-    max_tokens: int
+    max_tokens: int | None
+    """None leaves it to the server."""
     temperature: float
     top_p: float = 1.0
     seed: int | None = None
     labels: tuple[str, ...] = ()
     """If the reply is to be one of these tokens, their log-probs are wanted."""
+    is_open_ended: bool = False
+    """max_tokens is only a guard, so a reply that ended serves under any other limit too."""
 
     @cached_property
     def key(self) -> str:
-        return hash_values(self.prompt, self.max_tokens, float(self.temperature), self.top_p, self.seed, self.labels)
+        limit = None if self.is_open_ended else self.max_tokens
+        return hash_values(self.prompt, limit, float(self.temperature), self.top_p, self.seed, self.labels)
 
 
 @dataclass(frozen=True)
@@ -53,20 +58,24 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder / f"v{STORE_VERSION}"
-        self.replies: dict[str, Reply] = {}
+        self._replies: dict[str, list[Reply]] = {}
         self._file, self._lock = self.folder / f"{time.time_ns()}-{os.urandom(4).hex()}.jsonl", threading.Lock()
         for file in sorted(self.folder.glob("*.jsonl")):
             for line in file.read_bytes().splitlines():
-                # A killed process can leave half a line.
-                with suppress(ValueError, TypeError):
-                    key, fields = json.loads(line)
-                    self.replies.setdefault(key, Reply(**fields))
+                # A killed process can leave half a line. Its request is then made again.
+                with suppress(DamagedError):
+                    key, reply = parse_stored(line, tuple[str, Reply], str(file), "")
+                    self._replies.setdefault(key, []).append(reply)
+
+    def replies(self, request: Request) -> list[Reply]:
+        """Oldest first. A request has several if it was made again, because its reply was of no use."""
+        return [reply for reply in self._replies.get(request.key, ()) if not reply.failure]
 
     def add(self, request: Request, reply: Reply) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._lock, self._file.open("a") as stream:
             stream.write(json.dumps([request.key, asdict(reply)]) + "\n")
-            self.replies[request.key] = reply
+            self._replies.setdefault(request.key, []).append(reply)
 
 
 class Responder(ABC):
@@ -77,22 +86,20 @@ class Responder(ABC):
     """Changes whenever the same request could get its reply from another distribution."""
     store: Store
 
-    def missing(self, requests: Sequence[Request]) -> list[Request]:
-        return list({request.key: request for request in requests if request.key not in self.store.replies}.values())
-
     def ask(self, requests: Sequence[Request], title: str) -> Generator[tuple[int, Reply], None, None]:
-        """Each request's position and reply: first those in the store, then the others as they come."""
-        missing = self.missing(requests)
-        waiting: dict[str, list[int]] = {request.key: [] for request in missing}
+        """Each request's position and a new reply, as they come. Equal requests share one."""
+        positions: dict[str, list[int]] = {}
         for position, request in enumerate(requests):
-            if request.key in waiting:
-                waiting[request.key].append(position)
-            else:
-                yield position, self.store.replies[request.key]
-        if missing:
-            for request, reply in tqdm(self._respond(missing), title, len(missing), leave=False, unit=" replies"):
-                yield from ((position, reply) for position in waiting[request.key])
+            positions.setdefault(request.key, []).append(position)
+        if distinct := [requests[own[0]] for own in positions.values()]:
+            with closing(self._respond(distinct)) as replies:
+                for request, reply in tqdm(replies, title, len(distinct), leave=False, unit=" replies"):
+                    yield from ((position, reply) for position in positions[request.key])
+
+    def opens_thought(self, request: Request) -> bool:
+        """Whether the prompt is known to end inside a thought, which the reply then continues."""
+        return False
 
     @abstractmethod
-    def _respond(self, requests: list[Request]) -> Iterator[tuple[Request, Reply]]:
-        """In any order. It stores every reply that asking again would not improve."""
+    def _respond(self, requests: list[Request]) -> Generator[tuple[Request, Reply], None, None]:
+        """In any order. It stores each reply as it comes."""

@@ -2,10 +2,10 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, Json, PositiveInt, model_validator
 
 from fdpo_ds.data.settings import DataSettings, HoldoutSettings, Words
-from fdpo_ds.model.settings import Dtype, Names
+from fdpo_ds.model.settings import Names, ScoringSettings
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.schema import POSITIONAL, SECRET, CacheSettings, Settings
 
@@ -16,6 +16,14 @@ def _checked_url(url: str) -> str:
         raise ValueError("Write it like http://localhost:8000/v1")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise ValueError("It is stored with the results, so it cannot hold a key or a query. Set the key's variable")
+    try:
+        is_whole = parts.port != 0 and parts.hostname.encode("idna") and url.isprintable() and " " not in url
+    except ValueError:
+        is_whole = False
+    if not is_whole:
+        raise ValueError(
+            "Its host or port is not valid. Write it like http://localhost:8000/v1, with a port up to 65535"
+        )
     return url.rstrip("/").removesuffix("/chat/completions")
 
 
@@ -54,7 +62,7 @@ class SubjectSettings(Settings):
     """Check models and files, print the most judge calls that would be made, and stop."""
 
 
-class GenerationSettings(Settings):
+class GenerationSettings(ScoringSettings):
     """Generation"""
 
     temperature: float | None = Field(None, ge=0)
@@ -63,8 +71,6 @@ class GenerationSettings(Settings):
     """Sample from the likeliest tokens that make up this share. A model's own sampling defaults are not used."""
     max_new_tokens: PositiveInt | None = None
     """The longest answer. Default: 512 for validation, 2048 for AlpacaEval, 1024 for MT-Bench."""
-    dtype: Dtype = "auto"
-    """The type of models that run in process. auto is bfloat16 on a GPU and float32 on a CPU."""
     generation_batch_size: PositiveInt | None = None
     """The answers in progress on each device. Default: fitted to its memory."""
     server_url: Annotated[Url | None, SECRET] = None
@@ -80,12 +86,14 @@ class JudgeSettings(Settings):
     """A model at judge_url or, without that, a hub model or folder to run in process. Default: no judge."""
     judge_url: Annotated[Url | None, SECRET] = None
     """An OpenAI-compatible endpoint. Its key is $JUDGE_API_KEY, or $OPENAI_API_KEY for https://api.openai.com/v1."""
+    judge_max_tokens: PositiveInt | None = None
+    """The longest reply of a judge, with its reasoning. Default: the server's own limit, or 8192 in process."""
     max_failed_share: float = Field(0.05, ge=0, lt=1)
     """Stop with an error if more than this share of one model's judgments is unusable."""
     concurrency: int = Field(16, ge=1, le=1000)
     """Requests in flight to a server."""
     request_timeout: float = Field(300, gt=0)
-    """Seconds to wait for one reply."""
+    """Seconds to wait for one whole reply."""
     max_retries: int = Field(8, ge=0)
     """Further tries after a rate limit, a time-out or a server's error."""
 
@@ -140,7 +148,14 @@ class BenchmarkFileSettings(Settings):
     """A folder with the benchmark's files, under their original names. Default: download them."""
 
 
-class AlpacaEvalSettings(BenchmarkFileSettings, EvalSettings):
+class TemplateSettings(Settings):
+    """Chat template"""
+
+    chat_template_kwargs: dict[str, Any] | Json[dict[str, Any]] = Field({})
+    """Arguments for the evaluated models' chat template, as JSON. Default: those that each run trained with."""
+
+
+class AlpacaEvalSettings(BenchmarkFileSettings, TemplateSettings, EvalSettings):
     """AlpacaEval 2: the win rate against GPT-4 Turbo's answers, raw and length-controlled."""
 
     benchmark = "alpaca_eval"
@@ -156,7 +171,7 @@ class AlpacaEvalSettings(BenchmarkFileSettings, EvalSettings):
     """false leaves out the length-controlled win rate, which needs df_gamed.csv."""
 
 
-class MtBenchSettings(BenchmarkFileSettings, EvalSettings):
+class MtBenchSettings(BenchmarkFileSettings, TemplateSettings, EvalSettings):
     """MT-Bench: a judge's marks from 1 to 10 for both turns of 80 conversations."""
 
     benchmark = "mt_bench"

@@ -8,7 +8,8 @@ from typing import Any
 
 from fdpo_ds.errors import UserError
 from fdpo_ds.model.files import ModelFiles, find_model
-from fdpo_ds.model.settings import LoadingSettings
+from fdpo_ds.model.provenance import is_in_run
+from fdpo_ds.model.settings import LoadingSettings, ScoringSettings
 from fdpo_ds.tracking.runs import read_record, run_folders
 
 
@@ -32,6 +33,16 @@ class Subject:
     def run_settings(self) -> dict[str, Any]:
         return self.record.get("settings", {})
 
+    @property
+    def scoring_settings(self) -> dict[str, Any]:
+        """How its run had the model computed. The dtype follows the machine that evaluates."""
+        names = ScoringSettings.model_fields.keys() - {"dtype"}
+        return {name: value for name, value in (self.like or self).run_settings.items() if name in names}
+
+    @property
+    def has_own_template(self) -> bool:
+        return bool((self.like or self).run_settings.get("chat_template_path"))
+
     @cached_property
     def files(self) -> ModelFiles:
         is_quantized = (self.like or self).run_settings.get("load_in_4bit", False)
@@ -54,18 +65,13 @@ def find_subjects(names: list[str], epochs: list[str], trust_remote_code: bool) 
         path = Path(name).expanduser()
         if runs := run_folders(path):
             subjects += [one for run in runs for one in _of_run(run, epochs, trust_remote_code)]
-        elif _is_in_run(path):
+        elif is_in_run(path):
             subjects += _of_run(path.resolve().parent, [path.resolve().name.removeprefix("epoch-")], trust_remote_code)
         elif not (path / "report.html").exists():  # A pattern such as runs/* also matches a report.
             subjects.append(Subject(name, name, trust_remote_code))
     if not subjects:
         raise UserError(f"There is no model in {', '.join(names)}.")
     return list(dict.fromkeys(subjects))
-
-
-def _is_in_run(path: Path) -> bool:
-    path = path.resolve()
-    return bool(re.fullmatch(r"final|epoch-\d+", path.name)) and (path.parent / "run.json").exists()
 
 
 def _of_run(run: Path, epochs: list[str], trust_remote_code: bool) -> list[Subject]:

@@ -1,11 +1,13 @@
 """The win rate on held-out prompts: against the reference (the paper's Table 1), another run (Figure 2) or the data."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fdpo_ds.data.dates import prints_date
 from fdpo_ds.data.layouts import Comparison
 from fdpo_ds.data.messages import turn
 from fdpo_ds.data.settings import TokenSettings
@@ -14,11 +16,13 @@ from fdpo_ds.evaluation.answers import Answerer
 from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, json_lines
 from fdpo_ds.evaluation.benchmark_files import read_template
 from fdpo_ds.evaluation.heldout import HeldOut, prompt_tokens, reference_of, with_run_defaults
-from fdpo_ds.evaluation.judge import Judge, Judgment
+from fdpo_ds.evaluation.judge import Judge
 from fdpo_ds.evaluation.replies import Prompt, Reply
 from fdpo_ds.evaluation.settings import ValidationSettings
 from fdpo_ds.evaluation.subjects import Subject, find_subjects
-from fdpo_ds.evaluation.templates import filled
+from fdpo_ds.evaluation.templates import filled, readable
+from fdpo_ds.evaluation.thinking import without_thinking
+from fdpo_ds.evaluation.verdicts import Judgment
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.storage import hash_values
 from fdpo_ds.tracking.comparison import mean_and_margin
@@ -76,8 +80,8 @@ class Validation(Benchmark):
             else:
                 data, reference = HeldOut.of(subject, settings), reference_of(subject, settings)
             opponent, against = self._opponent(subject, reference, rivals) if judge else (None, {})
-            if opponent and not answerer.served_name(opponent):
-                opponent.files.check_weights()
+            if opponent:
+                answerer.check(opponent)
             self._matches.append(_Match(subject, data, reference, opponent, against))
         if not self._matches:
             raise UserError("--against names the very models that are evaluated. Give others.")
@@ -112,11 +116,13 @@ class Validation(Benchmark):
         return rival, {"against": label, "opponent": hash_values(rival.record["identity"] | {"seed": None})}
 
     def _answers(self, subject: Subject, data: HeldOut, settings: ValidationSettings) -> list[Reply]:
-        comparisons = data.comparisons(settings)
-        prompts: list[Prompt] = list(prompt_tokens(comparisons, subject.tokenizer, settings.max_length))
-        if self.answerer.served_name(subject) and not (subject.like or subject).run_settings.get("chat_template_path"):
+        comparisons, tokenizer = data.comparisons(settings), subject.tokenizer
+        # Both sides of a match read one date.
+        day = data.settings.chat_template_date
+        prompts: list[Prompt] = list(prompt_tokens(comparisons, tokenizer, settings.max_length, day))
+        if self.answerer.served_name(subject) and not (subject.has_own_template or prints_date(tokenizer)):
             # Not every server takes token ids, so they are only sent where the text would be read differently.
-            whole = prompt_tokens(comparisons, subject.tokenizer, 2**31)
+            whole = prompt_tokens(comparisons, tokenizer, 2**31, day)
             prompts = [
                 one.prompt if ids == uncut and not one.template_arguments else ids
                 for one, ids, uncut in zip(comparisons, prompts, whole, strict=True)
@@ -129,19 +135,21 @@ class Validation(Benchmark):
         metrics: dict[str, Any] = data.metrics(subject.files, match.reference.files) if match.reference else {}
         comparisons = data.comparisons()
         prompts, replies = list(map(_readable, comparisons)), self._answers(subject, data, data.settings)
-        answers = [reply.text.strip() for reply in replies]
+        answers = [reply.text for reply in replies]
         metrics |= {"avg_length": np.mean(list(map(len, answers)))} | cut_share(replies)
-        protocol = self._sampling | {"prompts": len(prompts), "prompts_hash": hash_values(sorted(prompts))}
-        protocol |= self._settings.given_for(ObjectiveSettings) | self._settings.given_for(TokenSettings)
         rows: list[dict[str, Any]] = [
             {"row": row, "prompt": prompt, "answer": answer, "is_cut": reply.is_cut}
             for row, prompt, answer, reply in zip(data.records, prompts, answers, replies, strict=True)
         ]
         files = {"answers.jsonl": json_lines(rows)}
+        others = self._opposing_answers(match, comparisons) if self.judge else []
+        protocol = self.answerer.protocol(_MAX_NEW_TOKENS)
+        protocol |= {"prompts": len(prompts), "prompts_hash": hash_values(sorted(prompts))}
+        given = {*self._settings.given_for(ObjectiveSettings), *self._settings.given_for(TokenSettings)}
+        protocol |= self._settings.model_dump(mode="json", include=given)
         if not self.judge:
             return Outcome(subject, protocol, metrics, [], files)
 
-        others = self._opposing_answers(match, comparisons)
         orders = self._in_both_orders(self.judge, prompts, answers, others)
         judgments = [judgment for both in orders for judgment in both]
         # [prompts, 2]: the chance that our answer wins when it is read first, and when it is read second.
@@ -158,12 +166,10 @@ class Validation(Benchmark):
 
     def _opposing_answers(self, match: _Match, comparisons: list[Comparison]) -> list[str]:
         if (opponent := match.opponent) is None:
-            return [
-                (one.chosen if isinstance(one.chosen, str) else one.chosen["content"]).strip() for one in comparisons
-            ]
+            return [without_thinking(_text(one.chosen)) for one in comparisons]
         # Another run reads the prompts as it was trained to.
         settings = with_run_defaults(self._settings, opponent) if opponent.run else match.data.settings
-        return [reply.text.strip() for reply in self._answers(opponent, match.data, settings)]
+        return [reply.text for reply in self._answers(opponent, match.data, settings)]
 
     def _in_both_orders(
         self, judge: Judge, prompts: list[str], answers: list[str], others: list[str]
@@ -174,16 +180,22 @@ class Validation(Benchmark):
             for index in differing
             for a, b in ((answers, others), (others, answers))
         ]
-        judgments = judge.choose(calls, ("A", "B"), temperature=0)
+        judgments = judge.choose(calls, ("A", "B"), temperature=0, may_ask_for_reasons=self._template != JUDGE_PROMPT)
         both = dict(zip(differing, zip(judgments[::2], judgments[1::2], strict=True), strict=True))
         return [both.get(index, (_TIE, _TIE)) for index in range(len(prompts))]
 
 
+def _text(message: str | dict[str, Any]) -> str:
+    return message if isinstance(message, str) else readable(message)
+
+
 def _readable(comparison: Comparison) -> str:
-    prompt = comparison.prompt
-    if isinstance(prompt, str) or len(prompt) == 1:
-        return prompt if isinstance(prompt, str) else prompt[0]["content"]
-    return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in prompt)
+    """With the tools on offer, without which a call cannot be judged."""
+    prompt, tools = comparison.prompt, comparison.template_arguments.get("tools")
+    if isinstance(prompt, str) or (len(prompt) == 1 and not tools):
+        return _text(prompt if isinstance(prompt, str) else prompt[0])
+    offered = [f"Tools: {json.dumps(tools, ensure_ascii=False, default=str)}"] if tools else []
+    return "\n\n".join(offered + [f"{message['role'].capitalize()}: {readable(message)}" for message in prompt])
 
 
 def _win_rate(chances: np.ndarray) -> dict[str, Any]:

@@ -1,15 +1,66 @@
 """One model's result on one benchmark, as results.json and a run's evaluations/ hold it."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from fdpo_ds.errors import UserError, first_line
-from fdpo_ds.storage import atomically, file_name, hash_values
+from pydantic import AfterValidator, BaseModel, ConfigDict, FiniteFloat, model_validator
+
+from fdpo_ds.storage import atomically, file_name, hash_values, read_stored
 
 RESULT_VERSION = 1
 FOLDER = "evaluations"
+_DAMAGED = "Delete it, and run that `fdpo eval` again."
+
+
+class _Protocol(BaseModel):
+    """The entries that tables and figures read."""
+
+    prompts: int
+    against: str = ""
+    judge: str | None = None
+    judge_mode: str | None = None
+    temperature: float | str | None = None
+    max_new_tokens: int | None = None
+    seed: int | None = None
+    altered_files: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _in_whole_groups(self) -> Self:
+        for group in (("judge", "judge_mode"), ("temperature", "max_new_tokens", "seed")):
+            if group[0] in self.model_fields_set and None in (getattr(self, name) for name in group):
+                raise ValueError(f"it needs all of {', '.join(group)}")
+        return self
+
+
+def _checked_protocol(protocol: dict[str, Any]) -> dict[str, Any]:
+    """Kept as it is written, since its hash names the result."""
+    _Protocol.model_validate(protocol, strict=True)
+    return protocol
+
+
+class _StoredResult(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, int | FiniteFloat | None]
+
+    format: int
+    benchmark: Literal["validation", "alpaca_eval", "mt_bench"]
+    model: str
+    step: int | None
+    epoch: float | None
+    protocol: Annotated[dict[str, Any], AfterValidator(_checked_protocol)]
+    judging: dict[str, Any]
+
+    def result(self) -> "Result":
+        metrics = dict(self.__pydantic_extra__)
+        return Result(self.benchmark, self.model, self.step, self.epoch, self.protocol, self.judging, metrics)
+
+
+class _StoredResults(BaseModel):
+    """An output folder's results.json, which has this list only if it is of several models."""
+
+    results: list[_StoredResult] | None = None
 
 
 @dataclass(frozen=True)
@@ -25,14 +76,7 @@ class Result:
 
     @classmethod
     def read(cls, file: Path) -> "Result":
-        return cls.from_json(json.loads(file.read_text()))
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Result":
-        if stored.pop("format") > RESULT_VERSION:
-            raise UserError("A result was written by a later fdpo_ds. Upgrade to read it")
-        header = {field.name: stored.pop(field.name) for field in fields(cls) if field.name != "metrics"}
-        return cls(**header, metrics=stored)
+        return read_stored(file, _StoredResult, _DAMAGED, RESULT_VERSION).result()
 
     def as_json(self) -> dict[str, Any]:
         """The metrics stand at the top level, where scripts look for them."""
@@ -69,9 +113,6 @@ def as_text(value: object) -> str:
 def results_in(folder: Path) -> list[Result]:
     """Those in an evaluation's output folder that are not of a run's model."""
     file = folder / "results.json"
-    try:
-        stored = json.loads(file.read_text())
-        results = map(Result.from_json, stored.get("results", [stored]))
-        return [result for result in results if result.step is None]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{file} is not a result of `fdpo eval`: {first_line(error)}") from None
+    several = read_stored(file, _StoredResults, "Give an output folder of `fdpo eval`.", RESULT_VERSION).results
+    results = [Result.read(file)] if several is None else [stored.result() for stored in several]
+    return [result for result in results if result.step is None]

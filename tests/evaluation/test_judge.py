@@ -8,8 +8,8 @@ import torch
 
 from fdpo_ds import UserError
 from fdpo_ds.data.messages import turn
+from fdpo_ds.evaluation.endpoint import Endpoint
 from fdpo_ds.evaluation.judge import Judge
-from fdpo_ds.evaluation.server import Endpoint
 from fdpo_ds.evaluation.settings import MtBenchSettings
 from fdpo_ds.evaluation.templates import filled
 from tests import tiny
@@ -40,6 +40,10 @@ def choose(own, prompts=PROMPTS):
         (said("<think>M?</think>\n**m**."), 1, "text"),
         (said("The", {"The": -0.1}), None, "no verdict"),
         (said("m or M"), None, "no verdict"),
+        (said(""), None, "empty reply"),
+        (said("M", {"Okay": -0.01, "m": -6}), 0, "text"),
+        (said("M", {"m": -0.1}, reasoning_content="m is short"), 0, "text"),
+        (said("<think>I lean to\nm", {"m": -0.1}, "length"), None, "cut off at the token limit"),
         (said(None, refusal="No."), None, "refused"),
         (said("m", finish_reason="content_filter"), None, "refused"),
         (Raw(200, {"choices": [{"message": {"content": 7}}]}), None, "malformed reply"),

@@ -14,7 +14,7 @@ from fdpo_ds import cli
 from fdpo_ds.evaluation.validation import _win_rate
 from tests import plain, tiny
 from tests.evaluation.service import said
-from tests.ranks import RankError, fdpo
+from tests.ranks import RankError, fdpo, on_ranks, run_commands
 
 SHORT = {"max_new_tokens": 6, "output_dir": "out"}
 
@@ -190,6 +190,25 @@ def test_a_served_run_is_reused_and_its_result_replaces_no_other(runs, service):
     fdpo("eval validation runs/dpo-1/final", {}, served, served | {"output_dir": "again"}, **SHORT)
     assert len(service.requests) == len(tiny.read_jsonl("again/answers.jsonl"))
     assert len(list(runs.glob("dpo-1/evaluations/*/*.json"))) == 2
+
+
+def _paths_of_held_out_scoring(command_lines):
+    from fdpo_ds.evaluation import heldout
+
+    paths, score = [], heldout.reference_pass
+    heldout.reference_pass = lambda *given: paths.append(given[3].scoring_path) or score(*given)
+    run_commands([["eval", "validation", *words.split(), "--max_new_tokens", "1"] for words in command_lines])
+    return paths
+
+
+def test_held_out_scoring_takes_the_runs_path_unless_the_flag_names_another(runs):
+    record = json.loads((runs / "dpo-2/run.json").read_text())
+    record["settings"]["scoring_path"] = "plain"
+    (runs / "dpo-2/run.json").write_text(json.dumps(record))
+    commands = [
+        f"runs/dpo-{words}" for words in ("1/final --scoring_path plain", "2/final", "2/final --scoring_path auto")
+    ]
+    assert on_ranks(1, _paths_of_held_out_scoring, commands) == [["plain"] * 4 + ["auto"] * 2]
 
 
 def test_equal_answers_tie_and_do_not_count_as_the_judge_agreeing():

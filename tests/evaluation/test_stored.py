@@ -1,0 +1,44 @@
+"""Damaged results and stores."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from fdpo_ds import UserError
+from fdpo_ds.evaluation.replies import Reply, Request, Store
+from fdpo_ds.tracking.results import Result, results_in
+from tests import tiny
+
+RELEASED = json.loads((tiny.ROOT / "tests/released/v1/evaluated/results.json").read_text())
+
+
+def test_a_result_is_read_as_it_was_written():
+    Path("results.json").write_text(json.dumps(RELEASED))
+    assert json.dumps(Result.read(Path("results.json")).as_json()) == json.dumps(RELEASED)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "a later fdpo_ds"),
+        ({"benchmark": "arena"}, "damaged .benchmark"),
+        ({"win_rate": "high"}, "damaged .win_rate"),
+        ({"protocol": {}}, "damaged .protocol"),
+        ({"protocol": {"prompts": 3, "judge": "j"}}, "judge_mode"),
+        ({"results": [{}]}, "damaged .results.0"),
+    ],
+)
+def test_a_damaged_result_is_named(change, message):
+    Path("results.json").write_text(json.dumps(RELEASED | change))
+    with pytest.raises(UserError, match=rf"results\.json .*{message}"):
+        results_in(Path())
+
+
+def test_damaged_lines_of_a_store_cost_only_their_own_replies():
+    request, reply = Request("Why?", 1, 0), Reply("A", top_logps={"A": 0, "B": -float("inf")})
+    Store(Path("store")).add(request, reply)
+    (file,) = Path("store").rglob("*.jsonl")
+    lines = [[request.key, {"text": 7}], [request.key, {"top_logps": []}], [[], {}], {}, None]
+    file.write_bytes(b"\0\xff\n" + "".join(json.dumps(line) + "\n" for line in lines).encode() + file.read_bytes())
+    assert Store(Path("store")).replies(request) == [reply]
