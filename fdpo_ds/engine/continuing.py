@@ -22,21 +22,20 @@ HIGH_CHES = "high CHES"
 
 def changes_since(folder: Path, settings: TrainSettings) -> list[str]:
     """How these settings, and the files that they name, differ from the run that has begun in `folder`."""
-    record = read_record(folder)
-    job = prepare_job(settings, record["facts"].get("world_size", 1), folder)
-    dtype = record["identity"]["dtype"] if job.settings.dtype == "auto" else job.settings.dtype
-    return _changes(folder, job, job.identity(dtype))
+    ranks = read_record(folder)["facts"].get("world_size", 1)
+    return _changes(folder, prepare_job(settings, ranks, folder), None)
 
 
-def check_continuable(folder: Path, job: Job, identity: dict[str, Any]) -> None:
-    """Changes nothing."""
+def check_continuable(folder: Path, job: Job, dtype: str | None = None) -> None:
+    """Changes nothing. `dtype` is the one in use, where the job's device is known."""
     if has_checkpoint(folder):
-        refuse_changes(folder, _changes(folder, job, identity))
+        refuse_changes(folder, _changes(folder, job, dtype))
         check_metrics_exist(folder)
 
 
-def _changes(folder: Path, job: Job, identity: dict[str, Any]) -> list[str]:
-    return differences(folder, identity) or [
+def _changes(folder: Path, job: Job, dtype: str | None) -> list[str]:
+    dtype = dtype or (read_record(folder)["identity"]["dtype"] if job.settings.dtype == "auto" else job.settings.dtype)
+    return differences(folder, job.identity(dtype)) or [
         f"the {role} pairs are the same, but their rows have shifted" for role in _shifted_splits(folder, job)
     ]
 

@@ -44,7 +44,7 @@ def train(settings: TrainSettings) -> None:
         if len(set(world.gather(tuple(pairs.fingerprint() for pairs in job.splits.values())))) > 1:
             raise UserError("The nodes read different data or tokenizers. Put both on a shared filesystem.")
         identity = world.on_first_rank(lambda: job.identity(str(world.dtype(settings.dtype))))
-        world.on_first_rank(lambda: check_continuable(folder, job, identity))
+        world.on_first_rank(lambda: check_continuable(folder, job, identity["dtype"]))
         checkpoints = Checkpoints(folder, world, settings.save_total_limit)
         checkpoint = checkpoints.newest_whole()
         progress = checkpoint.progress if checkpoint else Progress()
