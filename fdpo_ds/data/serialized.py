@@ -4,11 +4,13 @@ import ast
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from fdpo_ds.errors import UserError
 
 _STRUCTURE = re.compile(r"""\s*(\[\s*["']?)?\s*\{""")
+_FIRST_KEY = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|name|messages)["']\s*:""")
 _ROLE = "(?i:system|developer|user|human|assistant|gpt|bot|model|function_call)"
 _SPEAKER = re.compile(rf"""["'](role|from)\\?["']\s*:\s*\\?["']{_ROLE}\\?["']""")
 _SAID = re.compile(r"""["'](content|value|tool_calls|function_call)\\?["']\s*:""")
@@ -34,10 +36,26 @@ def decoded(value: Any, column: str) -> Any:
     """The messages that a text holds. Any other value, other JSON included, stays as it is."""
     if not looks_like_messages(value):
         return value
-    found = parsed(value, f"{column} looks like messages saved as text, but")
+    try:
+        found = parsed(value, column)
+    except UserError:
+        if not _are_broken_messages(value):
+            return value
+        raise UserError(
+            f"{column} looks like messages saved as text, but is not valid JSON. Save them with json.dumps. "
+            "If the text is meant as it stands, make it the content of a message."
+        ) from None
     turns = found.get("messages", found) if isinstance(found, Mapping) else found
     are_messages = all(
         looks_like_messages(item) or (isinstance(item, Mapping) and ("role" in item or "from" in item))
         for item in (turns if isinstance(turns, list) else [turns])
     )
     return found if are_messages else value
+
+
+def _are_broken_messages(text: str) -> bool:
+    """As opposed to a text that starts by quoting some JSON."""
+    with suppress(ValueError):
+        json.JSONDecoder().raw_decode(text.lstrip())
+        return False
+    return bool(_FIRST_KEY.match(text))

@@ -114,6 +114,11 @@ def test_a_response_can_be_json_on_purpose(chosen, rejected):
     assert read({"prompt": "As JSON:", "chosen": chosen, "rejected": rejected})[1:] == (chosen, rejected)
 
 
+def test_a_prompt_can_start_by_quoting_messages():
+    prompt = json.dumps([ASK, GOOD]) + " Is that right?"
+    assert read({"prompt": prompt, **SIDES})[0] == prompt
+
+
 def test_a_system_text_that_quotes_the_prompt_does_not_replace_it():
     system = say("system", "If asked 2+2?, add.")
     assert read({"prompt": "2+2?", "chosen": [system, GOOD], "rejected": [system, BAD]})[0] == [system, ASK]
