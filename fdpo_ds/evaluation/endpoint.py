@@ -40,9 +40,10 @@ class _DeadlineClient(openai.DefaultAsyncHttpxClient):
     """httpx's own time limit starts again with every byte, so a reply that drips would never reach it."""
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        options["stream"] = False
         try:
             async with asyncio.timeout(self.timeout.read):
-                return await super().send(request, **options | {"stream": False})
+                return await super().send(request, **options)
         except TimeoutError:
             raise httpx2.ReadTimeout("no whole reply in time", request=request) from None
 

@@ -28,7 +28,7 @@ _CONCLUSIONS = (
 _HEDGE = re.compile(
     r"\b(?:not|dont|isnt|cant|cannot|neither|nor|or|if|whether|but|though|although|while|however)\b|\?", re.I
 )
-_SENTENCE_END = re.compile(r"[.!]\s+|\s*\n\s*|\.\Z")
+_SENTENCE_END = re.compile(r"[.!]\s|\n")
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _stated_verdict(said: str, labels: tuple[str, ...]) -> str | None:
 
     if marked := found(_BRACKETED, said):
         return marked[-1]
-    sentences = [sentence for sentence in _SENTENCE_END.split(_plain(said)) if sentence] or [""]
+    sentences = list(filter(None, map(str.strip, _SENTENCE_END.split(_plain(said))))) or [""]
     alone = [own[0] if (own := found(rf"\A{_NAMED}\Z", sentence)) else None for sentence in sentences]
     if alone[-1]:
         return alone[-1]

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -209,6 +210,19 @@ def test_held_out_scoring_takes_the_runs_path_unless_the_flag_names_another(runs
         f"runs/dpo-{words}" for words in ("1/final --scoring_path plain", "2/final", "2/final --scoring_path auto")
     ]
     assert on_ranks(1, _paths_of_held_out_scoring, commands) == [["plain"] * 4 + ["auto"] * 2]
+
+
+def test_a_template_that_prints_the_date_gets_the_runs_date_on_both_sides(data_file, tokenizer, service):
+    base = tiny.save_model(Path("base"))
+    (base / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + tiny.CHAT_TEMPLATE)
+    data = {"dataset_name": data_file, "wrap_as_chat": True, "validation_size": 3}
+    fdpo("train", model_name_or_path=base, output_dir="run", report_to="none", cache_dir="elsewhere", **data)
+    day = date.fromisoformat(json.loads(Path("run/run.json").read_text())["template_dates"]["train"])
+    service.models = [{"id": "run/final"}, {"id": str(base.resolve())}]
+    result = validate("run/final", server_url=service.url, judge="j", judge_url=service.url)
+    assert result["loss"] == pytest.approx(tiny.read_jsonl("run/metrics.jsonl")[-1]["eval_loss"], abs=1e-5)
+    starts = {(one["model"], tokenizer.decode(one["prompt"])[:11]) for one in service.requests}
+    assert starts == {(model["id"], f"{day:%d %b %Y}") for model in service.models}
 
 
 def test_equal_answers_tie_and_do_not_count_as_the_judge_agreeing():
