@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -64,8 +65,32 @@ def test_a_stopped_study_continues_and_ends_in_one_report(common, service, mt_be
     capsys.readouterr()
     fdpo(f"{command} --dry_run")
     assert "0 are still to train" in capsys.readouterr().out
-    with pytest.raises(RankError, match=r"was trained with beta 0.01, and the study now says 0.5"):
-        fdpo(f"{command} --set beta=0.5")
+    with pytest.raises(RankError, match=r"runs/s/dpo: --beta was 0.01 and is 0.5"):
+        fdpo(f"{command} --set beta=0.5 --set seed=42")
+    Path("runs/s/study.json").write_text('{"format": 1, "mlfl')
+    with pytest.raises(RankError, match=r"Error: runs/s/study.json is damaged .* Restore it, or delete it"):
+        fdpo(command)
+
+
+def test_data_and_models_count_by_their_content(model_dir, data_file):
+    shutil.copytree(model_dir, "model")
+    Path("ds.json").write_text("{zero_optimization: {stage: 2}}")
+    train = {"model_name_or_path": "model", "dataset_name": str(data_file), "report_to": "none", "deepspeed": "ds.json"}
+    fdpo("train", output_dir="runs/s/run", **train)
+    (task,) = plan({"train": train | {"dataset_name": shutil.copy(data_file, "moved.jsonl")}, "grid": {}}).tasks
+    task.check_unchanged()
+
+    weights = Path("model/model.safetensors").read_bytes()
+    for file, content, message in [
+        ("moved.jsonl", data_file.read_bytes().replace(b'"chosen": "', b'"chosen": "x', 1), "the train data changed"),
+        ("model/model.safetensors", weights[:-4] + bytes(4), "the starting model changed"),
+        ("ds.json", b'{"gradient_clipping": 0.5}', "--max_grad_norm was 1.0 and is 0.5"),
+    ]:
+        before = Path(file).read_bytes()
+        Path(file).write_bytes(content)
+        with pytest.raises(UserError, match=message):
+            task.check_unchanged()
+        Path(file).write_bytes(before)
 
 
 def test_one_failed_run_does_not_stop_the_others(monkeypatch):

@@ -110,6 +110,9 @@ class DeepSpeedFile:
         for path, reason in _UNSUPPORTED.items():
             if (value := self.get(path)) and not (path.endswith("_size") and value == 1):
                 raise UserError(f"{self.name}: {path} is not supported ({reason}). Remove it.")
+        for path in ("bf16.enabled", "bfloat16.enabled"):
+            if self.get(path, False) not in (True, False):
+                raise UserError(f'{self.name}: {path} is {self.get(path)!r}. Write true, false or "auto".')
         optimizer = str(self.get("optimizer.type", "AdamW"))
         if optimizer.lower() not in ("adam", "adamw") or not self.get("optimizer.params.adam_w_mode", True):
             raise UserError(f"{self.name}: the optimizer must be AdamW. Remove the optimizer section.")

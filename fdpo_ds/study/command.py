@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 from pydantic import BaseModel
+from tqdm import tqdm
 
 from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.command import check_ahead, evaluate
@@ -31,8 +32,7 @@ def study(settings: StudySettings) -> None:
     plan = make_plan(settings)
     if (plan.folder / "run.json").exists():
         raise UserError(f"{plan.folder} is a single run's folder. Choose another --output_dir.")
-    for task in plan.tasks:
-        task.check_unchanged()
+    _check_unchanged(plan)
     tasks = [task for task in plan.tasks if not task.is_finished]
     log.info("%d runs in %s, of which %d are still to train.", len(plan.tasks), plan.folder, len(tasks))
     for evaluation in plan.evaluations:
@@ -58,6 +58,8 @@ def study(settings: StudySettings) -> None:
 
     if tasks:
         _train(tasks, references, configs, settings.parallel)
+        # A file may have been edited between one run's start and the next one's.
+        _check_unchanged(plan)
     try:
         for evaluation in plan.evaluations:
             evaluate(evaluation)
@@ -66,6 +68,16 @@ def study(settings: StudySettings) -> None:
         _report(plan, parent)
         raise
     _report(plan, parent)
+
+
+def _check_unchanged(plan: Plan) -> None:
+    # Or each run would announce its objective and its data.
+    logging.disable(logging.INFO)
+    try:
+        for task in tqdm(plan.tasks, desc="Checking the runs' data and models", unit=" runs", leave=False):
+            task.check_unchanged()
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _train(tasks: list[Task], references: list[Path], configs: list[Path], parallel: int) -> None:

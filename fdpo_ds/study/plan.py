@@ -19,7 +19,6 @@ from fdpo_ds.schema import Settings
 from fdpo_ds.storage import file_name, hash_values
 from fdpo_ds.study.settings import StudySettings
 from fdpo_ds.tracking.folder import has_checkpoint, is_finished
-from fdpo_ds.tracking.runs import read_record
 from fdpo_ds.trl_config import refuse_trl_keys
 from fdpo_ds.yaml_files import parse_yaml, read_recipe
 
@@ -60,20 +59,16 @@ class Task:
         return hash_values(self.settings.model_dump(include=_OF_THE_REFERENCE))
 
     def check_unchanged(self) -> None:
-        """A run that has begun would otherwise be reported under settings that it never had."""
+        """A run that has begun would otherwise be reported under settings, data or a model that it never had."""
         if not self.has_begun:
             return
-        record = read_record(self.folder)
-        stored = TrainSettings.parse(record["settings"]).recipe()
-        now = DeepSpeedFile.read(self.settings.deepspeed).reconcile(self.settings, record["facts"]["world_size"])
-        # A run that continues an adapter takes these from it.
-        inherited = {"lora_r", "lora_alpha"} - now.model_fields_set
-        for name, value in now.recipe().items():
-            if stored[name] != value and not (name in inherited and stored["lora_r"]):
-                raise UserError(
-                    f"{self.folder} was trained with {name} {stored[name]}, and the study now says {value}. "
-                    "Undo that, or choose another --output_dir."
-                )
+        from fdpo_ds.engine.continuing import changes_since
+
+        if changes := changes_since(self.folder, self.settings):
+            raise UserError(
+                f"The study no longer describes the run in {self.folder}: {'; '.join(changes)}. "
+                "Undo that, or choose another --output_dir."
+            )
 
 
 @dataclass(frozen=True)

@@ -162,6 +162,7 @@ def test_the_files_values_replace_defaults():
         ({"scheduler": {"type": "WarmupCosineLR", "params": {"warmup_min_lr": 0}}}, {}, "WarmupCosineLR takes"),
         ({"scheduler": {"type": "WarmupLR", "params": {"last_batch_iteration": 5}}}, {}, "= 5 is not supported"),
         ({"optimizer": {"params": {"betas": 0.9}}}, {}, "must be two numbers"),
+        ({"bf16": {"enabled": "false"}}, {}, "bf16.enabled is 'false'. Write true"),
         ({"fp16": {"enabled": True}}, {}, "fp16.enabled is not supported"),
         ({"optimizer": {"type": "Lamb"}}, {}, "must be AdamW"),
         ({"zero_optimization": {"stage": 4}}, {}, "stage is 4"),
