@@ -12,7 +12,7 @@ from fdpo_ds.data.layouts import Comparison, known_columns, read_comparison
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.prepare import load_usable_pairs
 from fdpo_ds.data.rendering import Renderer
-from fdpo_ds.data.run_dates import run_dates
+from fdpo_ds.data.run_dates import RECORD_KEY, run_dates
 from fdpo_ds.data.settings import DataSettings, HoldoutSettings
 from fdpo_ds.data.source import find_source, split_names
 from fdpo_ds.data.tokenize import PairTokenizer
@@ -31,6 +31,7 @@ from fdpo_ds.model.settings import ScoringSettings
 from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.settings import ObjectiveSettings
+from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder
 
 _METRICS = {
     "loss": "loss",
@@ -74,7 +75,8 @@ class HeldOut:
         if subject.run or settings.validation_size:
             splits = load_splits(settings, settings.validation_size, split, subject.tokenizer, dates)
             trained_on = subject.record.get("identity", {}).get("train data")
-            if trained_on not in (None, splits["train"].pairs.fingerprint()) and not names_its_split:
+            is_known = names_its_split or trained_on in (None, splits["train"].pairs.fingerprint())
+            if not (is_known or (settings.validation_size and _has_same_hold_out(subject, splits["validation"].pairs))):
                 raise UserError(
                     f"{', '.join(settings.dataset_name)} with these settings is not what {subject.run} trained on, so "
                     "it is unknown which prompts are held out. Give that data with --dataset_name, or other prompts "
@@ -130,6 +132,15 @@ def reference_of(subject: Subject, settings: ValidationSettings) -> Subject | No
             "Give that model with --ref_model_name_or_path."
         )
     return None
+
+
+def _has_same_hold_out(subject: Subject, pairs: Pairs) -> bool:
+    """The first release ended some templates' responses with other tokens. Its runs' snapshots name their hold-out."""
+    file = next(snapshot_folder(subject.run, "validation").glob("*.parquet"), None) if subject.run else None
+    if file is None or RECORD_KEY in subject.record:
+        return False
+    then = Snapshot.read(file).columns
+    return np.array_equal(then["row"], pairs.rows) and np.array_equal(then["prompt_tokens"], pairs.lengths[:, 0])
 
 
 def _held_out_split(subject: Subject, settings: ValidationSettings) -> str:

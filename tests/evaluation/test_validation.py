@@ -225,6 +225,19 @@ def test_a_template_that_prints_the_date_gets_the_runs_date_on_both_sides(data_f
     assert starts == {(model["id"], f"{day:%d %b %Y}") for model in service.models}
 
 
+def test_a_released_run_whose_responses_now_get_other_tokens_keeps_its_hold_out():
+    shutil.copytree(tiny.ROOT / "tests/released/v1", ".", dirs_exist_ok=True)
+    record = json.loads(Path("finished/run.json").read_text())
+    record["identity"]["train data"], record["working_dir"] = "other tokens", "."
+    Path("finished/run.json").write_text(json.dumps(record))
+    validate("finished/final")
+    ours, released = (tiny.read_jsonl(f"{folder}/answers.jsonl") for folder in ("out", "evaluated"))
+    assert [row["prompt"] for row in ours] == [row["prompt"] for row in released]
+    tiny.write_jsonl(Path("pairs.jsonl"), tiny.read_jsonl("pairs.jsonl")[::-1])
+    with pytest.raises(RankError, match=r"is not what .* trained on"):
+        validate("finished/final")
+
+
 def test_equal_answers_tie_and_do_not_count_as_the_judge_agreeing():
     result = _win_rate(np.array([[0.5, 0.5], [1, 0], [0.9, 0.8], [np.nan, 1]]))
     assert (result["win_rate"], result["order_agreement"]) == (pytest.approx(200 / 3), 0.5)
