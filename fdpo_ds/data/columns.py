@@ -62,9 +62,7 @@ class Row:
         keys = list(map(column_key, names))
         values = [self.left.get(key) for key in keys]
         are_messages = all(looks_like_messages(value) or isinstance(value, list | Mapping) for value in values)
-        are_messages = are_messages and not any(
-            isinstance(decoded(*one), str) for one in zip(values, keys, strict=True)
-        )
+        are_messages = are_messages and all(map(_is_reply, map(decoded, values, keys)))
         are_messages |= self._saves_messages_as_text
         for key, value in zip(keys, values, strict=True):
             if value is not None and (are_messages or not isinstance(value, str)):
@@ -86,6 +84,10 @@ class Row:
         if not isinstance(value, str):
             raise UserError(f"{name} must be text.")
         return value
+
+
+def _is_reply(value: Any) -> bool:
+    return not isinstance(value, str) and not (isinstance(value, Mapping) and value.get("role") in ("user", "system"))
 
 
 def _label(value: Any) -> str:

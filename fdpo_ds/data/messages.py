@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from fdpo_ds.data.nulls import without_padded_schema
 from fdpo_ds.data.serialized import decoded, parsed
 from fdpo_ds.errors import UserError
 
@@ -13,8 +14,6 @@ Messages = list[dict[str, Any]]
 _ROLES = {name: name for name in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "function_call": "assistant"}
 _ROLES |= {"observation": "tool", "function": "tool", "ipython": "tool"}
-_SCHEMA_VALUES = ("default", "const", "enum", "example", "examples")
-"""Where a schema holds data, which can be null."""
 
 
 def turn(role: str, content: str) -> dict[str, Any]:
@@ -34,24 +33,12 @@ def read_tools(value: Any, column: str) -> list[dict[str, Any]]:
         function = tool.get("function", tool)
         if isinstance(function.get("parameters"), str):
             function["parameters"] = parsed(function["parameters"], f"a tool's parameters in {column}")
-        tools.append(_schema(tool))
+        tools.append(without_padded_schema(tool))
     return tools
 
 
 def _filled(item: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in item.items() if value is not None}
-
-
-def _schema(value: Any, are_names: bool = False) -> Any:
-    """Any other null means nothing in a schema, and is left over from a table that gave all tools the same keys."""
-    if isinstance(value, Mapping):
-        return {
-            key: item if is_data else _schema(item, key == "properties" and not are_names)
-            for key, item in value.items()
-            if (is_data := key in _SCHEMA_VALUES and not are_names) or item is not None
-            if (key, item) not in (("enum", None), ("examples", None))
-        }
-    return [_schema(item) for item in value] if isinstance(value, list) else value
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
@@ -63,12 +50,13 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
         function = parsed(outer.get("function") or {}, what) if isinstance(outer, Mapping) else None
         if not isinstance(function, Mapping):
             raise UserError(f"{what} must hold objects with a name, not {item!r:.60}.")
-        objects.append(_filled({**outer, "function": _filled(function) or None} if "function" in outer else outer))
+        copy = {key: part for key, part in outer.items() if key != "function" or function}
+        objects.append(copy | {"function": dict(function)} if function else copy)
     return objects
 
 
 def _calls(value: Any, column: str) -> list[dict[str, Any]]:
-    calls = _objects(value, f"a tool call in {column}")
+    calls = list(map(_filled, _objects(value, f"a tool call in {column}")))
     for function in (call.get("function", call) for call in calls):
         # OpenAI stores arguments as JSON text, and most templates expect the object.
         with suppress(KeyError, TypeError, ValueError):

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import combinations
 from typing import Any
@@ -37,6 +37,22 @@ def without_exported_padding(read: Callable[[], Iterable[tuple[str, Any]]]) -> I
         if has_null and is_padded():
             record = {name: _without_nulls(value) for name, value in record.items()}
         yield place, record
+
+
+def without_padding(records: Iterable[Any]) -> Iterable[Any]:
+    """For records in memory. A data set of `datasets` has its types, and a list can be looked through first."""
+    if schema := getattr(getattr(records, "features", None), "arrow_schema", None):
+        return (from_arrow(record, schema, is_decoded=True) for record in records)
+    if isinstance(records, Sequence):
+        return (record for _, record in without_exported_padding(lambda: (("", record) for record in records)))
+    return records
+
+
+def without_padded_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """No schema describes a parameter by null, so a tool that does has been through Arrow."""
+    parameters = tool.get("function", tool).get("parameters")
+    properties = parameters.get("properties") if isinstance(parameters, Mapping) else None
+    return _without_nulls(tool) if isinstance(properties, Mapping) and None in properties.values() else tool
 
 
 def _is_padded(records: Iterable[Any]) -> bool:

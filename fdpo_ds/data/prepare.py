@@ -20,7 +20,7 @@ from tqdm import tqdm
 from fdpo_ds.data.columns import TIE, Unusable
 from fdpo_ds.data.dates import cache_date, prints_date
 from fdpo_ds.data.layouts import has_prompt_column, known_columns, read_comparison
-from fdpo_ds.data.nulls import from_arrow, without_exported_padding
+from fdpo_ds.data.nulls import without_padding
 from fdpo_ds.data.pairs import Pairs, PairWriter
 from fdpo_ds.data.rendering import Renderer, Texts
 from fdpo_ds.data.settings import DataSettings, TokenSettings
@@ -88,11 +88,7 @@ class Prepared:
 
 def tokenize_pairs(records: Iterable[Any], tokenizer: Any, **settings: Any) -> Pairs:
     """Tokenizes records in memory, as `fdpo train` does. `Pairs.rows` tells which were kept."""
-    if schema := getattr(getattr(records, "features", None), "arrow_schema", None):
-        # A data set of `datasets`.
-        records = (from_arrow(record, schema, is_decoded=True) for record in records)
-    placed = [(f"Row {row}", record) for row, record in enumerate(records)]
-    rows = ((row, *one) for row, one in enumerate(without_exported_padding(lambda: placed)))
+    rows = ((row, f"Row {row}", record) for row, record in enumerate(without_padding(records)))
     stream = BytesIO()
     options = TokenSettings.parse({"chat_template_date": date.today()} | settings)
     index, account = _write_pairs(rows, tokenizer, options, stream)

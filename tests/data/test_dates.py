@@ -1,6 +1,8 @@
 """Templates that print today's date."""
 
+import json
 import os
+import shutil
 from datetime import date, datetime, timedelta
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from fdpo_ds.data.rendering import Renderer
 from fdpo_ds.data.run_dates import RECORD_KEY, run_dates
 from fdpo_ds.data.settings import DataSettings
 from tests import tiny
+from tests.ranks import fdpo, flags, on_ranks, run_commands
 
 DATED = "Today is {{ strftime_now('%d %b %Y') }}.\n" + tiny.CHAT_TEMPLATE
 MONDAY, FRIDAY = date(2026, 3, 2), date(2026, 3, 6)
@@ -138,3 +141,22 @@ def test_a_date_that_is_not_found_can_be_given(dated, settings, folder, monkeypa
     assert "--chat_template_date" in caplog.text
     given = settings.with_defaults(chat_template_date="2025-01-01")
     assert run_dates(given, None, None, dated, record, folder).hash_includes_date
+
+
+def test_a_run_is_resumed_and_evaluated_on_another_day(model_dir, data_file):
+    Path("dated.jinja").write_text(DATED)
+    settings = {"model_name_or_path": model_dir, "dataset_name": data_file, "chat_template_path": "dated.jinja"}
+    settings |= {"wrap_as_chat": True, "validation_size": 3, "num_train_epochs": 2, "learning_rate": 0.01}
+    settings |= {"report_to": "none", "output_dir": "run"}
+    fdpo("train", chat_template_date=MONDAY, **settings)
+    whole = tiny.read_jsonl("run/metrics.jsonl")[-1]
+    for later in ("final", "epoch-2", max(Path("run/checkpoints").glob("step-*")).relative_to("run")):
+        shutil.rmtree(Path("run", later))
+    shutil.rmtree("cache")
+
+    evaluate = ["eval", "validation", "run", *flags(max_new_tokens=2, output_dir="out", report_to="none")]
+    on_ranks(1, run_commands, [["train", *flags(**settings)], evaluate])
+    assert tiny.read_jsonl("run/metrics.jsonl")[-1]["eval_loss"] == whole["eval_loss"]
+    assert not list(Path("run").glob("unfinished*"))
+    (result,) = Path("run/evaluations").glob("step-2/validation-*.json")
+    assert json.loads(result.read_text())["loss"] == pytest.approx(whole["eval_loss"], abs=1e-4)

@@ -104,6 +104,7 @@ def test_every_chat_layout_gives_the_same_conversation(layout, record):
     ("chosen", "rejected"),
     [
         (json.dumps(GOOD), "no"),
+        (json.dumps(GOOD), json.dumps(ASK)),
         (json.dumps([ASK, GOOD]), json.dumps({"answer": 4})),
         (json.dumps({"name": "Ann", "role": "user"}), json.dumps({"name": "Bo", "role": "user"})),
         (json.dumps({"model": "x", "body": [ASK]}), json.dumps({"model": "y", "body": [ASK]})),
@@ -146,12 +147,14 @@ def test_a_tools_result_can_be_json():
 
 
 @pytest.mark.parametrize("column", ["tools", "functions"])
-def test_a_schema_keeps_the_nulls_that_mean_something(column):
-    meant = {"due": {"default": None, "enum": ["soon", None]}}
-    padded = {"due": meant["due"] | {"items": None}, "default": None, "other": None}
-    record = {"prompt": [ASK], **SIDES, column: [{"name": "add", "strict": None, "parameters": {"properties": padded}}]}
-    tools = read_comparison(record, TokenSettings()).template_arguments["tools"]
-    assert tools == [{"name": "add", "parameters": {"properties": meant}}]
+def test_a_schema_keeps_its_nulls_unless_it_was_padded(column):
+    def tool(**properties):
+        return {"name": "add", "parameters": {"properties": properties}}
+
+    meant = tool(due={"default": None, "enum": ["soon", None]}) | {"strict": None}
+    padded = tool(due={"type": "string", "items": None}, other=None)
+    found = read_comparison({"prompt": [ASK], **SIDES, column: [meant, padded]}, TokenSettings())
+    assert found.template_arguments["tools"] == [meant, tool(due={"type": "string"})]
 
 
 @pytest.mark.parametrize(
