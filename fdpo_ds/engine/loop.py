@@ -84,7 +84,7 @@ class Loop:
         assert self.engine.last_logps is not None
         logratios = self.engine.last_logps - batch.logps
         self.records.log_pairs(progress.step, batch.pairs.rows, logratios.numpy())
-        progress.metrics = metrics | {
+        metrics |= {
             "logratios/chosen_per_token": chosen_per_token(logratios, batch.pairs),
             "epoch": progress.step / self.job.steps_per_epoch,
             "nonfinite_steps": progress.nonfinite_steps,
@@ -92,6 +92,7 @@ class Loop:
             "tokens_per_second": int(batch.pairs.lengths.sum()) / seconds,
             "peak_memory_gib": world.peak_memory() / 2**30,
         }
+        progress.metrics = metrics
         if is_skipped:
             self._check_weights()
         if progress.nonfinite_in_a_row >= MOST_NONFINITE_IN_A_ROW:

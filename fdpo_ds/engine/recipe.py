@@ -68,7 +68,7 @@ def folder_key(settings: TrainSettings) -> dict[str, Any]:
 
 def deciding_settings(settings: TrainSettings) -> dict[str, Any]:
     """Later settings are left out at their defaults, so that a run equals one from before they existed."""
-    defaults = type(settings)().recipe()
+    defaults = settings.parse({}).recipe()
     return {
         name: value for name, value in settings.recipe().items() if name in FIRST_DEFAULTS or value != defaults[name]
     }

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fdpo_ds.cluster import Stopped
 from fdpo_ds.data.run_dates import RECORD_KEY
 from fdpo_ds.engine.checkpoints import Checkpoint, Checkpoints, Progress
 from fdpo_ds.engine.continuing import HIGH_CHES, check_continuable, without_high_ches
@@ -67,6 +68,10 @@ def train(settings: TrainSettings) -> None:
         loop = Loop(job, engine, splits["train"], tracker, records, checkpoints, progress)
         try:
             loop.run()
+        except Stopped:
+            # Or gloo's threads would outlive Python, and the exit could abort.
+            engine.close()
+            raise
         except Diverged as error:
             world.on_first_rank(partial(records.conclude, str(error)))
             raise

@@ -90,7 +90,7 @@ def group_runs(runs: list[Run]) -> list[Group]:
 
 def cautions(runs: list[Run]) -> list[str]:
     notes = [f"{run.name} has failed. {run.failure}" for run in runs if run.failure]
-    notes += [f"{run.name} {verdict}" for run in runs if not run.failure and (verdict := health.verdict(run.steps))]
+    notes += [f"{run.name} {verdict}" for run in runs if not run.failure and (verdict := _verdict(run))]
     for fact, what in _MUST_MATCH.items():
         sides: dict[Any, list[str]] = {}
         for run in runs:
@@ -106,6 +106,18 @@ def cautions(runs: list[Run]) -> list[str]:
         if lost := run.last_step - len(run.steps):
             notes.append(f"{run.name} has lost the metrics of {lost:,} steps.")
     return notes
+
+
+def _verdict(run: Run) -> str | None:
+    # The first release did not log this, but its snapshots have it.
+    falls = {
+        one.step: {
+            "displacement/train/logratios/chosen_per_token": one.chosen.sum() / one.columns["chosen_tokens"].sum()
+        }
+        for one in run.snapshots
+        if "chosen_tokens" in one.columns
+    }
+    return health.verdict([falls.get(int(step["step"]), {}) | step for step in run.steps])
 
 
 def cell(values: list[float], pattern: str) -> str:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from fdpo_ds.tracking.comparison import Group, mean_and_margin
 from fdpo_ds.tracking.displacement import Snapshot
@@ -18,6 +18,8 @@ from fdpo_ds.tracking.plotting import panels, pen, title
 MOST_PANELS = 8
 _MOST_POINTS = 300
 _MOST_DOTS = 3000
+_MOST_LINEAR = 1e4
+_PLAIN_NUMBERS = "{x:g}"
 CURVES = {
     "loss": "Loss",
     "rewards/accuracies": "Accuracy on log-ratios",
@@ -52,7 +54,7 @@ def _legend(figure: Figure, groups: list[Group]) -> None:
 
 def _log_scale(axes: Axes) -> None:
     axes.set_yscale("log")
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_major_formatter(_PLAIN_NUMBERS)
     axes.yaxis.set_minor_formatter(NullFormatter())
 
 
@@ -77,6 +79,12 @@ def curves(groups: list[Group]) -> Figure:
         drawn = drawn[np.isfinite(drawn)]
         if len(drawn) and 0 < 100 * drawn.min() < drawn.max():
             _log_scale(axes)
+        elif len(drawn) and drawn.min() == 0 and drawn.max() > _MOST_LINEAR:
+            # A collapsed run's loss swings between 0 and 1e21, which would flatten all other lines.
+            axes.set_yscale("symlog", linthresh=1, linscale=np.log10(drawn.max()) / 2)
+            axes.set_yticks([0, 0.5, *np.logspace(0, 3 * np.ceil(np.log10(drawn.max()) / 3), 4)])
+            axes.yaxis.set_major_formatter(_PLAIN_NUMBERS)
+            axes.set_ylim(bottom=-0.05)
         elif "share" in name or "accuracies" in name:
             axes.set_ylim(-0.03, 1.03)
         axes.set(title=heading, xlabel="Step")

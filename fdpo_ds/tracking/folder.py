@@ -1,19 +1,18 @@
 """A run's output folder: its name, whether it holds this run, and bringing it back to an earlier step."""
 
+import json
 import logging
 import os
 import re
 import shutil
-from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from fdpo_ds.errors import UserError
-from fdpo_ds.storage import DamagedError, atomically, hash_values, parse_stored, unused_path
+from fdpo_ds.storage import atomically, hash_values, unused_path
 from fdpo_ds.tracking import step_logratios
-from fdpo_ds.tracking.record_schema import StepLine
-from fdpo_ds.tracking.runs import RECORDS, read_record, whole_lines
+from fdpo_ds.tracking.runs import RECORDS, read_record, sound_steps, whole_lines
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,10 @@ def scoring_folder(folder: Path, step: int) -> Path:
 def default_output_dir(recipe: dict[str, Any]) -> Path:
     """The same command gets the same folder until its run has finished, so that it resumes."""
     stem = f"runs/{re.sub(r'[^A-Za-z0-9_]+', '-', recipe['divergence'])[:40]}-{hash_values(recipe)[:8]}"
-    return next(path for n in count(1) if not is_finished(path := Path(stem if n == 1 else f"{stem}-{n}")))
+    # The finished runs before it may have been moved away.
+    existing = (path for path in sorted(Path().glob(f"{stem}*")) if re.fullmatch(rf"{stem}(-\d+)?", str(path)))
+    numbered = (Path(stem if n == 1 else f"{stem}-{n}") for n in count(1))
+    return next(path for path in chain(filter(has_checkpoint, existing), numbered) if not is_finished(path))
 
 
 def check_usable(folder: Path) -> None:
@@ -132,10 +134,8 @@ def rewind(folder: Path, step: int, steps_per_epoch: int) -> int:
 
 
 def _rewind_metrics(file: Path, step: int) -> int:
-    lines, sound = whole_lines(file), {}
-    for line in lines:
-        with suppress(DamagedError):
-            sound[parse_stored(line, StepLine, "", "")["step"]] = line  # type: ignore[arg-type]
+    lines = [line for line in whole_lines(file) if line.strip()]
+    sound = {one["step"]: one for one in sound_steps(lines)}
     if len(sound) < len(lines):
         copy = shutil.copy(file, unused_path(file.with_name(f"damaged-{file.name}")))
         log.warning("%s has damaged lines, which are left out. It is kept as %s.", file, copy)
@@ -144,5 +144,5 @@ def _rewind_metrics(file: Path, step: int) -> int:
         log.warning("%s lacks %d of the steps before the checkpoint. The run goes on without them.", file, lost)
     kept = sorted(number for number in sound if number <= step)
     with atomically(file) as draft:
-        draft.write_bytes(b"".join(sound[number] + b"\n" for number in kept))
+        draft.write_text("".join(json.dumps(sound[number]) + "\n" for number in kept))
     return max(kept, default=0)

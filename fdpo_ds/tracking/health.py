@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from fdpo_ds.errors import UserError
 
 ADVICE = "Start a run with a lower --learning_rate, and keep --max_grad_norm on."
-_HIGHEST_LOSS = 1000
-"""A run starts at log 2."""
+_SUSPECT_LOSS = 1e3
+"""A run starts at log 2. Under SquaredPO, though, one winner 13 nats down takes a batch's mean loss this high."""
+_HOPELESS_LOSS = 1e9
 _LOWEST_NATS_A_TOKEN = -5
 """Each token of the chosen responses has then become 150 times less likely. Under DPO the loss can stay low."""
 _LAST_STEPS = 10
@@ -20,13 +21,13 @@ class Diverged(UserError):
     """The weights or the gradients are not finite, so the run cannot go on. All ranks raise it together."""
 
 
-def symptom(metrics: Metrics) -> str | None:
+def symptom(metrics: Metrics, highest_loss: float = _SUSPECT_LOSS) -> str | None:
     """What shows a collapse in one step's metrics."""
     for prefix, pairs in _PAIRS.items():
         loss, fall = metrics.get(f"{prefix}loss", 0), metrics.get(f"{prefix}logratios/chosen_per_token")
         if loss is None or not math.isfinite(loss):
             return f"the loss on {pairs} is not finite"
-        if loss > _HIGHEST_LOSS:
+        if loss > highest_loss:
             return f"the loss on {pairs} is {loss:.3g}"
         if fall is not None and fall < _LOWEST_NATS_A_TOKEN:
             return f"the chosen responses of {pairs} are {-fall:.3g} nats a token below the reference"
@@ -38,9 +39,9 @@ def verdict(steps: Sequence[Metrics]) -> str | None:
     found = {step["step"]: sign for step in steps if (sign := symptom(step))}
     if not found:
         return None
-    first, *_ = found
-    last, ending = next(reversed(found)), [step["step"] in found for step in steps[-_LAST_STEPS:]]
-    signs = f"{len(found):,} of {len(steps):,} steps show it, the first being step {first}"
-    if ending[-1] or 2 * sum(ending) > len(ending):
-        return f"has collapsed: at step {last}, {found[last]}. {signs}. Do not use its model. {ADVICE}"
-    return f"came near a collapse, though its last step looks sound: at step {last}, {found[last]}. {signs}."
+    first, last = next(iter(found)), next(reversed(found))
+    signs = f"at step {last}, {found[last]}. {len(found):,} of {len(steps):,} steps show a sign, from step {first} on"
+    ending = [step["step"] in found for step in steps[-_LAST_STEPS:]]
+    if symptom(steps[-1], _HOPELESS_LOSS) or 2 * sum(ending) > len(ending):
+        return f"has collapsed: {signs}. Do not use its model. {ADVICE}"
+    return f"has shown signs of collapse: {signs}. Check its curves and its lowest winners."

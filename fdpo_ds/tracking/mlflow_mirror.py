@@ -1,6 +1,5 @@
 """All that MLflow gets of a run is copied from the run's folder, so it can always catch up."""
 
-import json
 import logging
 import os
 import shutil
@@ -19,7 +18,7 @@ from fdpo_ds.tracking import step_logratios
 from fdpo_ds.tracking.folder import is_finished
 from fdpo_ds.tracking.mlflow_store import connect, database, ensure_run, failure, short_name
 from fdpo_ds.tracking.results import Result, result_files
-from fdpo_ds.tracking.runs import RECORDS, read_record, write_record
+from fdpo_ds.tracking.runs import RECORDS, read_record, sound_steps, write_record
 from fdpo_ds.tracking.settings import SyncSettings
 
 log = logging.getLogger(__name__)
@@ -128,7 +127,7 @@ class Mirror:
             start = stream.seek(self._read_up_to[1] if inode == self._read_up_to[0] else 0)
             whole, newline, _ = stream.read().rpartition(b"\n")
         self._read_up_to = inode, start + len(whole + newline)
-        return [step for step in map(json.loads, whole.splitlines()) if step["step"] > self._sent_step]
+        return [step for step in sound_steps(whole.splitlines()) if step["step"] > self._sent_step]
 
     def _push_metrics(self) -> None:
         steps, now = self._new_steps(), int(1000 * time.time())

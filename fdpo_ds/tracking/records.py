@@ -166,17 +166,17 @@ class RunRecords:
         self.last_step = step
         shutil.rmtree(output_folder.scoring_folder(self.folder, step), ignore_errors=True)
         self._bar.set_postfix_str(
-            f"{metrics['pairs_per_second']:.1f} pairs/s, loss {metrics['loss']:.4f}", refresh=False
+            f"{metrics['pairs_per_second']:.1f} pairs/s, loss {metrics['loss']:#.4g}", refresh=False
         )
         self._bar.update()
         if line["grad_norm"] is None:
             self._bar.write(f"Step {step}: the gradient is not finite, and was not applied.")
         elif step >= self._next_warning and (symptom := health.symptom(line)):
-            self._bar.write(f"Step {step}: the run is collapsing: {symptom}. {health.ADVICE}")
+            self._bar.write(f"Step {step}: the run may be collapsing: {symptom}. {health.ADVICE}")
             self._next_warning = step + _STEPS_BETWEEN_WARNINGS
         if "eval_loss" in metrics:
             self._bar.write(
-                f"Step {step}: validation loss {metrics['eval_loss']:.4f}, accuracy "
+                f"Step {step}: validation loss {metrics['eval_loss']:#.4g}, accuracy "
                 f"{metrics['eval_rewards/accuracies']:.0%}, winners displaced {metrics['eval_displacement/share']:.0%}."
             )
 

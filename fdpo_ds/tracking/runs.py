@@ -1,6 +1,7 @@
 """A run's records, and reading them back."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,12 +87,25 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
 
 def whole_lines(file: Path) -> list[bytes]:
     """A run that is still going, or was killed, may be in the middle of its last line."""
-    return file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    *lines, last = file.read_bytes().split(b"\n") if file.exists() else [b""]
+    with suppress(ValueError):
+        json.loads(last)
+        lines.append(last)
+    return lines
 
 
 def read_lines(file: Path, schema: Any) -> list[Any]:
     lines = enumerate(whole_lines(file), 1)
     return [parse_stored(line, schema, f"{file}, line {number}", "") for number, line in lines if line.strip()]
+
+
+def sound_steps(lines: list[bytes]) -> list[dict[str, Any]]:
+    """Those lines of metrics.jsonl that are not damaged."""
+    steps: list[dict[str, Any]] = []
+    for line in lines:
+        with suppress(DamagedError):
+            steps.append(parse_stored(line, StepLine, "", ""))  # type: ignore[arg-type]
+    return steps
 
 
 def run_folders(path: Path) -> list[Path]:

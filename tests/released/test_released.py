@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.engine.train import train
 from fdpo_ds.tracking import comparison
+from fdpo_ds.tracking.displacement import Snapshot
 from fdpo_ds.tracking.report import find_runs, write_report
 from fdpo_ds.tracking.runs import Run
 from tests import tiny
@@ -63,8 +64,10 @@ def test_it_continues_under_new_settings_and_other_defaults():
     assert pd.read_parquet(UNFINISHED / "step_logratios")["step"].unique().tolist() == [6, 7, 8, 9]
 
 
-def test_a_recipe_that_now_says_all_finds_its_run():
+def test_a_repeat_is_found_by_a_recipe_that_now_says_all():
+    repeat = UNFINISHED.rename(f"{UNFINISHED}-2")
     fdpo("train", report_to="none", track_pairs="all", **TRAINING)
+    repeat.rename(UNFINISHED)
     assert_it_ended_as_the_release_would_have()
 
 
@@ -83,6 +86,15 @@ def test_runs_are_read_and_reported():
     win_rate = read_json("evaluated/results.json")["win_rate"]
     for expected in (f"<td>{mean:.3f}</td>", f"{win_rate:.2f}", "is unfinished: 5 of 9 steps"):
         assert expected in page
+
+
+def test_a_collapse_at_a_low_loss_is_seen_in_the_snapshots():
+    assert "has collapsed" not in str(comparison.cautions([Run.read(Path("finished"))]))
+    snapshot = Snapshot.read(file := Path("finished/logratios/epoch-3.parquet"))
+    snapshot.columns["chosen_logratio"] = -9.0 * snapshot.columns["chosen_tokens"]
+    snapshot.write(file)
+    (caution,) = comparison.cautions([Run.read(Path("finished"))])
+    assert "finished has collapsed: at step 9, the chosen responses of the tracked training pairs are 9 nats" in caution
 
 
 def test_no_answer_or_judgment_is_made_twice(service, capsys):

@@ -111,6 +111,12 @@ def test_no_side_record_keeps_the_model_from_being_saved(common, capsys):
     assert "goes on without the count of winners that keep falling: Cannot read" in capsys.readouterr().out
 
 
+def test_metrics_that_an_editor_saved_are_read_whole(common):
+    file, steps = Path("whole/metrics.jsonl"), tiny.read_jsonl("whole/metrics.jsonl")
+    file.write_text(file.read_text().strip(), encoding="utf-8-sig", newline="\r\n")
+    assert Run.read(Path("whole")).steps == steps
+
+
 def test_a_lost_snapshot_ends_the_table_of_falling_winners(common):
     Path("whole/logratios/epoch-1.parquet").unlink()
     assert comparison.monotone_table(comparison.group_runs([Run.read(Path("whole"))])).rows == []

@@ -25,8 +25,9 @@ def verdict_on(*steps):
 def test_verdicts():
     assert verdict_on({}, {"loss": 30, "logratios/chosen_per_token": -2}) is None
     assert verdict_on({}, {"loss": 7e18}).startswith("has collapsed: at step 2, the loss on the batch is 7e+18")
-    assert verdict_on({"loss": 7e18}, {"loss": 1e5}, {"loss": 0}).startswith("has collapsed")
-    assert verdict_on({}, {"loss": 7e18}, {}).startswith("came near a collapse")
+    assert verdict_on({"loss": 2e3}, {"loss": 1e5}, {"loss": 0}).startswith("has collapsed")
+    assert verdict_on({}, {"loss": 7e18}, {}).startswith("has shown signs")
+    assert verdict_on({}, {}, {"eval_loss": 5e3}).startswith("has shown signs")
     assert "the loss on the validation pairs is not finite" in verdict_on({"eval_loss": None})
     assert "are 9 nats a token below" in verdict_on({"displacement/train/logratios/chosen_per_token": -9})
 
@@ -34,7 +35,7 @@ def test_verdicts():
 def test_a_collapse_is_told_at_once_at_the_end_in_the_card_and_in_the_report(common, capsys):
     fdpo("train", learning_rate=1, lora_r=0, **common)
     output = capsys.readouterr().out
-    assert output.count("Step 2: the run is collapsing: the loss on the batch is") == 1
+    assert output.count("Step 2: the run may be collapsing: the loss on the batch is") == 1
     assert output.strip().splitlines()[-1].startswith("Warning: this run has collapsed")
     assert "**This run has collapsed" in Path("out/final/README.md").read_text()
     assert "out has collapsed" in write_report([Run.read(Path("out"))], Path("report")).read_text()
