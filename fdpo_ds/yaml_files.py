@@ -22,7 +22,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # No setting is a date, and a template's date is text.
-_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor(f"{_TAG}timestamp", lambda _, node: node.value)
 
 
 def read_recipe(file: Path) -> dict[str, Any]:

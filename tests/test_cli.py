@@ -179,7 +179,7 @@ def _gloo_threads_at_exit(arguments, is_interrupted):
 
 def test_ctrl_c_saves_and_no_gloo_thread_outlives_python(common):
     arguments = flags(**common, output_dir="out", report_to="none", global_batch_size=4)
-    assert [code for code, _ in on_ranks(2, _gloo_threads_at_exit, arguments, True)] == [130, 130]
+    assert on_ranks(2, _gloo_threads_at_exit, [*arguments, "--weight_placement", "sharded"], True) == [(130, [])] * 2
     assert [path.name for path in Path("out/checkpoints").iterdir()] == ["step-1"]
     assert on_ranks(2, _gloo_threads_at_exit, arguments, False) == [(0, [])] * 2
     assert [step["step"] for step in tiny.read_jsonl("out/metrics.jsonl")] == [1, 2, 3]

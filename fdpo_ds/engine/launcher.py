@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+import signal
 from collections.abc import Sequence
 
 from deepspeed.launcher import multinode_runner, runner
@@ -30,6 +31,8 @@ def launch(argv: Sequence[str]) -> None:
         log.info("%s is not sent to other nodes. For a gated model, `hf auth login` or download it first.", tokens[0])
     # That line lists the exports, and MLflow's can hold a password.
     runner.logger.addFilter(lambda record: not record.getMessage().startswith("cmd = "))
+    # The ranks get Ctrl-C themselves. Leaving before they have saved would put them out of a second one's reach.
+    signal.signal(signal.SIGINT, lambda *_: None)
     runner.main(list(argv))
 
 

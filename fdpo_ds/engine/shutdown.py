@@ -18,7 +18,7 @@ def _join_gloo_threads() -> None:
 
     These threads end only when their group is freed. DeepSpeed keeps references to it, in globals and in cycles.
     """
-    if dist.is_initialized():
+    if deepspeed.comm.is_initialized():
         deepspeed.comm.destroy_process_group()
         gc.unfreeze()
         gc.collect()
