@@ -65,7 +65,7 @@ class Run:
 def read_record(folder: Path) -> dict[str, Any]:
     copies = sorted(folder.glob("checkpoints/step-*/run.json"))
     way_out = f"Restore it{f' from {copies[-1]}' if copies else ''}, or use another folder."
-    record: dict[str, Any] = read_stored(folder / "run.json", Record, way_out, RECORD_VERSION)  # type: ignore[arg-type]
+    record: dict[str, Any] = read_stored(folder / "run.json", Record, way_out, RECORD_VERSION)
     settings, identity = record["settings"], record["identity"]
     # The first release wrote null for all, and kept a number in the identity even if it covered every pair.
     if settings.get("track_pairs") is None:
@@ -104,7 +104,7 @@ def sound_steps(lines: list[bytes]) -> list[dict[str, Any]]:
     steps: list[dict[str, Any]] = []
     for line in lines:
         with suppress(DamagedError):
-            steps.append(parse_stored(line, StepLine, "", ""))  # type: ignore[arg-type]
+            steps.append(parse_stored(line, StepLine, "", ""))
     return steps
 
 
