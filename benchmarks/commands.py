@@ -10,8 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import checkout  # noqa: F401
 import numpy as np
-import workloads
+
+from fdpo_ds.doctor import workloads
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 from tests.evaluation.service import Service, said

@@ -11,25 +11,32 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import checkout
 import numpy as np
 import torch
-import workloads
 
-from fdpo_ds import Pairs, tokenize_pairs
+from fdpo_ds import tokenize_pairs
 from fdpo_ds.data.planning import epoch_batches
 from fdpo_ds.data.source import find_source
+from fdpo_ds.doctor import workloads
+from fdpo_ds.doctor.speed import floor, matmul_flops
 from fdpo_ds.engine.settings import TrainSettings
+from fdpo_ds.model.devices import visible_devices
 from fdpo_ds.model.files import find_model
 from fdpo_ds.model.footprint import Footprint
 from fdpo_ds.model.loading import outline_model
+from fdpo_ds.tracking.runs import read_record, sample_size
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = checkout.ROOT
 ON_GPU = torch.cuda.is_available()
 DTYPE = "bfloat16" if ON_GPU else "float32"
+EPOCH_PAIRS = 93_000
+"""As in TL;DR. A benchmark's few steps are mostly start-up, and a real job's are not."""
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
@@ -50,14 +57,19 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     return parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
 
 
-def run(command: list[Any], folder: Path) -> subprocess.CompletedProcess[str]:
+def run(command: list[Any], folder: Path) -> tuple[subprocess.CompletedProcess[str], float]:
     environment = os.environ | {
         "FDPO_CACHE": str(folder / "cache"),
         "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db",
+        # The model is on disk by now, and transformers would fetch kernels for TRL. It has Liger's.
+        "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "0",
     }
     environment["CUDA_VISIBLE_DEVICES"] = os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
-    return subprocess.run(list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True)
+    started = time.perf_counter()
+    done = subprocess.run(list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True)
+    return done, time.perf_counter() - started
 
 
 def run_product(arguments: argparse.Namespace, extra: list[str], model: Path, folder: Path) -> dict[str, float]:
@@ -72,7 +84,8 @@ def run_product(arguments: argparse.Namespace, extra: list[str], model: Path, fo
     ]
     command += ["--deepspeed", ROOT / "ds_configs/zero3.json", "--model_name_or_path", model]
     command += ["--dataset_name", "pairs.jsonl", "--output_dir", "ours", "--lora_r", arguments.lora_r]
-    done = run([*command, "--global_batch_size", arguments.pairs_per_step, *extra], folder)
+    command += [] if find_spec("mlflow") else ["--report_to", "none"]
+    done, seconds = run([*command, "--global_batch_size", arguments.pairs_per_step, *extra], folder)
     del ballast
     torch.cuda.empty_cache()
     if done.returncode:
@@ -84,34 +97,41 @@ def run_product(arguments: argparse.Namespace, extra: list[str], model: Path, fo
         "reference_pairs_per_second": float(re.findall(r"Reference: scored .* at ([\d.]+)", done.stdout)[0]),
         "peak_memory_gib": steps[-1]["peak_memory_gib"],
         "first_chosen_logp": steps[0]["logps/chosen"],
+        "seconds": seconds,
     }
 
 
-def run_trl(arguments: argparse.Namespace, batch: int, model: Path, folder: Path) -> dict[str, float] | None:
+def run_trl(arguments: argparse.Namespace, batch: int, model: Path, folder: Path) -> dict[str, float] | str:
+    """Its figures, or its output if it failed."""
     job = {"model": str(model), "data": "in_order.jsonl", "folder": "trl", "result": "trl.json", "dtype": DTYPE}
     job |= {"batch": batch, "pairs_per_step": arguments.pairs_per_step, "lora_r": arguments.lora_r}
-    done = run([sys.executable, ROOT / "benchmarks/peer_trl.py", json.dumps(job)], folder)
-    if done.returncode and "OutOfMemoryError" not in done.stderr:
-        sys.exit(done.stdout + done.stderr)
-    return None if done.returncode else json.loads((folder / "trl.json").read_text())
+    done, seconds = run([sys.executable, ROOT / "benchmarks/peer_trl.py", json.dumps(job)], folder)
+    if done.returncode:
+        return done.stdout + done.stderr
+    return json.loads((folder / "trl.json").read_text()) | {"seconds": seconds}
 
 
-def peak_flops() -> float:
-    side = 8192 if ON_GPU else 2048
-    matrix = torch.randn(side, side, device="cuda" if ON_GPU else "cpu", dtype=getattr(torch, DTYPE))
-    seconds = []
-    for _ in range(8):
-        started = time.perf_counter()
-        (matrix @ matrix.T)[0, 0].item()
-        seconds.append(time.perf_counter() - started)
-    return 2 * side**3 / min(seconds)
+def epoch_seconds(result: dict[str, float], rescored: int) -> float:
+    """The reference pass, the steps and the rescoring of one epoch of EPOCH_PAIRS, at the measured rates."""
+    return EPOCH_PAIRS / result["pairs_per_second"] + (EPOCH_PAIRS + rescored) / result["reference_pairs_per_second"]
 
 
-def floor(size: Footprint, pairs: Pairs, trains_all: bool) -> float:
-    """Pairs a second if the base matrix products were all there is, with each pair's prompt computed once."""
-    tokens, scored = pairs.lengths.sum(1).mean(), pairs.lengths[:, 1:].sum(1).mean()
-    products = size.decoder_weights * tokens + size.vocabulary * size.hidden * scored
-    return peak_flops() / ((6 if trains_all else 4) * products)
+def show(results: dict[str, dict[str, float]], limit: float, rescored: int) -> None:
+    columns = "pairs/s | share of floor | reference pairs/s | peak GiB | step 1 logps/chosen | whole job, s"
+    print(f"\n| | {columns} |\n" + "|---" * 7 + "|")
+    for name, result in results.items():
+        speed, reference, memory, logp, seconds = result.values()
+        cells = f"{speed:.2f} | {speed / limit:.0%} | {reference:.2f} | {memory:.1f} | {logp:.3f} | {seconds:.0f}"
+        print(f"| {name} | {cells} |")
+    ours, *peers = results.values()
+    if not peers:
+        return
+    for title, key in (("A step", "pairs_per_second"), ("The reference pass", "reference_pairs_per_second")):
+        print(f"{title}: {ours[key] / max(peer[key] for peer in peers):.2f}× TRL's best")
+    whole_job = min(peer["seconds"] for peer in peers) / ours["seconds"]
+    print(f"The whole job, from launch to exit: {whole_job:.2f}× TRL's best")
+    epoch = min(epoch_seconds(peer, 0) for peer in peers) / epoch_seconds(ours, rescored)
+    print(f"One epoch of {EPOCH_PAIRS:,} pairs, calculated from these rates: {epoch:.2f}× TRL's best")
 
 
 def main(folder: Path) -> None:
@@ -129,24 +149,25 @@ def main(folder: Path) -> None:
     batches = epoch_batches(pairs, arguments.pairs_per_step, TrainSettings().seed, 0, "--group_by_prompt" in extra)
     workloads.write_records(records, folder / "pairs.jsonl")
     workloads.write_records([records[row] for row in pairs.rows[np.concatenate(batches)]], folder / "in_order.jsonl")
-    limit = floor(Footprint.of(outline_model(files)), pairs[np.concatenate(batches[1:])], arguments.lora_r == 0)
+    flops = matmul_flops(visible_devices()[0], getattr(torch, DTYPE))
+    limit = floor(Footprint.of(outline_model(files)), pairs[np.concatenate(batches[1:])], arguments.lora_r == 0, flops)
     device = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU cores"
     print(f"{device}, {DTYPE}, {pairs.lengths.sum(1).mean():.0f} tokens a pair. Floor: {limit:.2f} pairs/s.")
 
     results = {"fdpo_ds": run_product(arguments, extra, files.base, folder)}
+    print(f"fdpo_ds: {results['fdpo_ds']['pairs_per_second']:.2f} pairs/s.", flush=True)
+    failure = None
     for batch in arguments.trl_batches:
-        if (result := run_trl(arguments, batch, files.base, folder)) is None:
-            print(f"TRL runs out of memory at batch {batch}.")
+        result = run_trl(arguments, batch, files.base, folder)
+        if isinstance(result, str):
+            failure = None if "OutOfMemoryError" in result else result
+            print(f"TRL {'fails' if failure else 'runs out of memory'} at batch {batch}.")
             break
         results[f"TRL, batch {batch}"] = result
-
-    print("\n| | pairs/s | share of floor | reference pairs/s | peak GiB | step 1 logps/chosen |\n" + "|---" * 6 + "|")
-    for name, result in results.items():
-        speed, reference, memory, logp = result.values()
-        print(f"| {name} | {speed:.2f} | {speed / limit:.0%} | {reference:.2f} | {memory:.1f} | {logp:.3f} |")
-    ours, *peers = results.values()
-    for key in ("pairs_per_second", "reference_pairs_per_second") if peers else ():
-        print(f"{key}: {ours[key] / max(peer[key] for peer in peers):.2f}× TRL's best")
+    tracked = read_record(folder / "ours")["settings"]["track_pairs"]
+    show(results, limit, sample_size(tracked, EPOCH_PAIRS))
+    if failure:
+        sys.exit(failure)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ import time
 from itertools import cycle
 from pathlib import Path
 
+import checkout  # noqa: F401
+
 from fdpo_ds.data.planning import Cost, epoch_batches, plan_packs
 from fdpo_ds.data.prepare import load_pairs
 from fdpo_ds.data.settings import DataSettings

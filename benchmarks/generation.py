@@ -9,11 +9,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import checkout  # noqa: F401
 import torch
-import workloads
 
 from fdpo_ds.data.files import read_records
 from fdpo_ds.data.messages import turn
+from fdpo_ds.doctor import workloads
 from fdpo_ds.evaluation.local import LocalModel
 from fdpo_ds.evaluation.replies import Request
 from fdpo_ds.evaluation.settings import GenerationSettings

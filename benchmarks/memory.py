@@ -7,11 +7,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import checkout  # noqa: F401
 import psutil
 import torch
-import workloads
 
 from fdpo_ds import tokenize_pairs
+from fdpo_ds.doctor import workloads
 from fdpo_ds.engine.dry_run import Hardware, estimate_memory
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import TrainSettings

@@ -69,6 +69,7 @@ def main(job: dict[str, Any]) -> None:
         model, args=config, train_dataset=Dataset.from_list(records), processing_class=tokenizer, callbacks=[clock]
     )
     trainer.train()
+    trainer.save_model()
     peak = torch.cuda.max_memory_allocated() if ON_GPU else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     result = {
         "pairs_per_second": job["pairs_per_step"] * (len(clock.ends) - 1) / (clock.ends[-1] - clock.ends[0]),

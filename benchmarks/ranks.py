@@ -5,15 +5,16 @@ python benchmarks/ranks.py A FILE_OF_PAIRS --tokens_per_pack 7168
 
 import argparse
 
+import checkout  # noqa: F401
 import numpy as np
 import torch
-import workloads
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fdpo_ds import Pairs, tokenize_pairs
 from fdpo_ds.data.planning import Cost, epoch_batches, plan_packs
 from fdpo_ds.data.source import find_source
+from fdpo_ds.doctor import workloads
 from fdpo_ds.model.files import find_model
 from fdpo_ds.model.footprint import Footprint
 
@@ -33,7 +34,7 @@ def main() -> None:
     records = (record for *_, record in find_source([arguments.data], "train").rows())
     pairs = tokenize_pairs(records, find_model(arguments.tokenizer).load_tokenizer())
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**workloads.WORKLOADS[arguments.workload][0]))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**workloads.WORKLOADS[arguments.workload].shape))
         size = Footprint.of(get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")))
 
     print("| ranks | pairs a step | slowest ÷ mean | packs a rank | GB gathered | GB sharded |\n" + "|---" * 6 + "|")

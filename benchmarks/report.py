@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import checkout  # noqa: F401
 import numpy as np
 
 from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder
@@ -22,14 +23,12 @@ def write_run(folder: Path, number: int, pairs: int) -> None:
         columns = {"row": np.arange(pairs), "chosen_logratio": chosen.astype(np.float32), "ches_normalized": ches}
         columns |= {f"other{index}": rng.random(pairs, np.float32) for index in range(7)}
         Snapshot(epoch * steps, epoch, columns).write(snapshot_folder(folder, "train") / f"epoch-{epoch}.parquet")
-    settings = {"divergence": ("squaredpo", "chipo", "dpo")[number % 3], "seed": number // 3, "run_name": None}
-    settings["f_alpha_divergence_coef"] = 0.5
-    facts = {"total_steps": 4 * steps, "generator_argmin": 1, "reference_is_initial_model": True}
-    (folder / "run.json").write_text(
-        json.dumps(
-            {"format": 1, "settings": settings, "identity": {"divergence": settings["divergence"]}, "facts": facts}
-        )
-    )
+    record = json.loads((Path(__file__).parent.parent / "tests/released/v1/finished/run.json").read_text())
+    own = {"divergence": ("squaredpo", "chipo", "dpo")[number % 3], "seed": number // 3}
+    record["settings"] |= own
+    record["identity"] |= own
+    record["facts"] |= {"total_steps": 4 * steps, "steps_per_epoch": steps, "train_pairs": pairs}
+    (folder / "run.json").write_text(json.dumps(record))
     names = [*CURVES, *(f"other{index}" for index in range(14))]
     lines = [{"step": step} | dict(zip(names, rng.random(len(names)), strict=True)) for step in range(1, 4 * steps + 1)]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from fdpo_ds import cluster, libraries, shipped, trl_config
 from fdpo_ds.data.settings import DataSettings
 from fdpo_ds.demo import MODEL, as_demo
+from fdpo_ds.doctor.settings import DoctorSettings
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import DataCommandSettings, DryRunSettings, ScoreSettings, TrainSettings
 from fdpo_ds.errors import MEMORY_ADVICE, UserError, first_line
@@ -96,6 +97,7 @@ def _lazily(module: str, function: str) -> Callable[[Any], None]:
 
 COMMANDS: dict[str, tuple[type[Settings], Callable[[Any], None]]] = {
     "train": (TrainSettings, _train),
+    "doctor": (DoctorSettings, _lazily("doctor.command", "doctor")),
     "score": (ScoreSettings, _score),
     "data": (DataCommandSettings, _data),
     "merge": (MergeSettings, _merge),

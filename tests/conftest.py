@@ -1,11 +1,13 @@
+import logging
 import os
+import re
 
 import pytest
 import torch
 
 from fdpo_ds import cli
 from fdpo_ds.engine.settings import TrainSettings
-from tests import plain, tiny
+from tests import plain, pretend_gpu, tiny
 from tests.evaluation.service import Service
 
 # Ranks and parallel test workers share the cores.
@@ -13,9 +15,27 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def _wants_gpu(config):
+    return bool(re.search(r"(?<!not )\b(real_)?gpu\b", config.option.markexpr))
+
+
+def pytest_configure(config):
+    # The other tests expect float32, and more ranks than a machine may have GPUs.
+    if not _wants_gpu(config):
+        os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A GPU host may lack the packages that only other tests import."""
+    is_test_file = collection_path.match("test_*.py")
+    return (_wants_gpu(config) and is_test_file and "mark.gpu" not in collection_path.read_text()) or None
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not (_wants_gpu(item.config) and torch.cuda.is_available()):
+        pytest.skip("needs a GPU: make test-gpu, or make test-pretend-gpu")
+    if item.get_closest_marker("real_gpu") and pretend_gpu.is_installed():
+        pytest.skip("is too large for the pretend GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +84,16 @@ def parsed(monkeypatch):
         return seen[0]
 
     return parse
+
+
+@pytest.fixture
+def warnings_logged(monkeypatch):
+    """What the choice of kernels says, in this process."""
+    lines = []
+    monkeypatch.setattr(
+        logging.getLogger("fdpo_ds.model.selection"), "warning", lambda text, *values: lines.append(text % values)
+    )
+    return lines
 
 
 @pytest.fixture

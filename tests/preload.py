@@ -16,11 +16,12 @@ with contextlib.suppress(ImportError):
     import fdpo_ds.evaluation.server
     import fdpo_ds.tracking.mlflow_mirror
 
-# These load on first use, which takes most of a tiny run. They would start CUDA, which does not survive a fork.
-if torch.version.cuda is None:
-    torch.set_num_threads(1)
-    fdpo_ds.engine.zero.skip_compiling()
-    tests.tiny.with_lora(tests.tiny.model())
+# These load on first use, which takes most of a tiny run.
+torch.set_num_threads(1)
+fdpo_ds.engine.zero.skip_compiling()
+tests.tiny.with_lora(tests.tiny.model())
+if torch.cuda.is_available():
+    import fdpo_ds.model.kernels.liger
 
 # Fills SymPy's caches.
 fdpo_ds.analyze_generator("squaredpo")

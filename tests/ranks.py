@@ -16,7 +16,8 @@ from fdpo_ds.tracking import report
 
 # The server does not inherit sys.path.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")]))
-_CONTEXT = multiprocessing.get_context("forkserver")
+# Real CUDA does not survive a fork, and any import may start it.
+_CONTEXT = multiprocessing.get_context("spawn" if torch.version.cuda and torch.cuda.is_available() else "forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
 _TIME_LIMIT = 600
 
@@ -82,8 +83,6 @@ def flags(**settings):
 
 
 def run_commands(command_lines):
-    # One process group serves them all: making a second on the same port races with the first one's end.
-    torch.distributed.destroy_process_group = lambda: None
     for command_line in command_lines:
         main(command_line)
 

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from fdpo_ds import Pairs
+from fdpo_ds.model.hub_kernels import without_hub_kernels
 
 ROOT = Path(__file__).parent.parent
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -151,4 +152,5 @@ def with_lora(base, seed=0, **options):
 
     torch.manual_seed(seed)
     options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False} | options
-    return get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **options)).eval()
+    with without_hub_kernels():
+        return get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **options)).eval()

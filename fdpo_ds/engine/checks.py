@@ -1,24 +1,28 @@
 """What is checked before a model scores anything, so that it never trains on wrong numbers."""
 
-from dataclasses import replace
+import re
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import deepspeed
-import numpy as np
 import pydantic
 import torch
+from torch import Tensor
 
-from fdpo_ds.data.pack import build_pack
+from fdpo_ds.data.pack import Pack, build_pack
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.placement import Placement
 from fdpo_ds.engine.settings import MemorySettings
 from fdpo_ds.errors import UserError, first_line
+from fdpo_ds.model.agreement import LOGPS, Outcome, Yardstick, sample_pairs
 from fdpo_ds.model.families import causal_lm, context_limit, is_quantized
+from fdpo_ds.model.kernels import Kernels
+from fdpo_ds.model.selection import confirm
 
-_TOLERANCE_NATS = {torch.float32: 0.002, torch.bfloat16: 0.25}
-"""The mean gap a token. Well above rounding; attention that leaks between segments gives 2 on SmolLM2-135M."""
-_SAMPLE_LENGTHS = (40, 12, 12)
+_GRADIENT_SAMPLE = 4096
 
 
 def check_deepspeed_file(file: DeepSpeedFile) -> None:
@@ -60,17 +64,43 @@ def check_vocabulary(model: Any, pairs: Pairs) -> None:
         )
 
 
-@torch.no_grad()
-def check_packed_path(placement: Placement, pairs: Pairs) -> None:
-    """Holds the packed path against the model's own forward pass, on the starts of a few real pairs."""
-    if not placement.scorer.is_packed:
+def confirm_kernels(placement: Placement, pairs: Pairs) -> None:
+    """Leaves the scorer with the pieces that give the model's own log-probs and, if it trains, gradients."""
+    scorer, world = placement.scorer, placement.setup.world
+    if not (chosen := scorer.kernels).is_packed:
         return
-    sample = pairs[:3]
-    sample = replace(sample, lengths=np.minimum(sample.lengths, _SAMPLE_LENGTHS))
-    pack = build_pack(sample, placement.setup.world.device)
-    gap = (placement.forward(pack).logps - placement.forward(pack, own_forward=True).logps).abs().mean().item()
-    if not gap <= _TOLERANCE_NATS[placement.scorer.dtype]:
-        raise UserError(
-            f"The packed path is {gap:.3g} nats a token away from this model's own forward pass, so it is not used. "
-            "Run with --scoring_path plain, and please report the model."
-        )
+    sample = sample_pairs(scorer.model, [ids for position in range(min(4, len(pairs))) for ids in pairs.ids(position)])
+    with torch.inference_mode(False), placement.products():
+        run = partial(_outcome, placement, build_pack(sample, world.device))
+        yardstick = Yardstick(scorer.model, scorer.dtype, partial(run, own_forward=True), world.first_problem)
+
+        def objection(candidate: Kernels) -> str | None:
+            scorer.use(candidate)
+            return yardstick.objection(run)
+
+        scorer.use(confirm(chosen, objection))
+
+
+def _outcome(placement: Placement, pack: Pack, own_forward: bool = False) -> Outcome:
+    scorer, samples = placement.scorer, {}
+    trainable = {name: weight for name, weight in scorer.model.named_parameters() if weight.requires_grad}
+
+    def intercept(name: str, gradient: Tensor) -> Tensor:
+        """Keeps a sample, since whole gradients would double the memory, and leaves zeros for the optimizer."""
+        samples[name] = gradient.flatten()[:: gradient.numel() // _GRADIENT_SAMPLE | 1].clone()
+        return torch.zeros_like(gradient)
+
+    with ExitStack() as stack, torch.set_grad_enabled(bool(trainable)):
+        for name, weight in trainable.items():
+            stack.enter_context(weight.register_hook(partial(intercept, name)))
+        # A model's own layers save views of their weights, which would keep a sharded model gathered.
+        checkpointed = len(scorer.layers) if placement.in_lockstep else 0
+        scored = placement.forward(pack, checkpointed_layers=checkpointed, own_forward=own_forward)
+        if trainable:
+            placement.backward(scored.logps.sum())
+
+    kinds = defaultdict(list)
+    for name in filter(samples.__contains__, trainable):
+        kinds[re.sub(r".*\.\d+\.", "", name)].append(samples[name])
+    gradients = {f"gradients of {kind}": torch.cat(parts) for kind, parts in kinds.items()}
+    return {LOGPS: scored.logps, "hidden states": scored.states} | gradients

@@ -8,6 +8,7 @@ import yaml
 
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.planning import epoch_batches, plan_packs
+from fdpo_ds.engine.continuing import check_continuable
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.job import output_dir, prepare_job
 from fdpo_ds.engine.memory import MemoryPlan
@@ -17,7 +18,7 @@ from fdpo_ds.errors import UserError
 from fdpo_ds.model.families import is_quantized, obstacle_to_packing
 from fdpo_ds.model.footprint import Footprint
 from fdpo_ds.model.loading import outline_model
-from fdpo_ds.tracking.folder import check_same_run, check_usable, has_checkpoint
+from fdpo_ds.tracking.folder import check_usable
 
 _GIB = 2**30
 _STEPS_TO_PLAN = 200
@@ -88,11 +89,8 @@ def _largest_pack(
 def dry_run(settings: TrainSettings) -> None:
     folder = output_dir(settings)
     check_usable(folder)
-    job = prepare_job(settings, settings.world_size)
-    if has_checkpoint(folder):
-        identity = job.identity(job.settings.dtype)
-        # What auto means is only known on the job's own device.
-        check_same_run(folder, {name: value for name, value in identity.items() if (name, value) != ("dtype", "auto")})
+    job = prepare_job(settings, settings.world_size, folder)
+    check_continuable(folder, job)
     # Which pairs the CHES filter drops is not known yet, but how many is.
     job = job.keeping(np.arange(job.pairs_after_ches_filter), "")
     settings, pairs = job.settings, job.splits["train"]

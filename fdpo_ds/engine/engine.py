@@ -17,9 +17,9 @@ from fdpo_ds.engine import memory, zero
 from fdpo_ds.engine.checks import (
     check_deepspeed_file,
     check_lengths,
-    check_packed_path,
     check_quantization,
     check_vocabulary,
+    confirm_kernels,
 )
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.export import export_model
@@ -30,11 +30,12 @@ from fdpo_ds.engine.settings import EngineSettings
 from fdpo_ds.engine.sharded import Sharded
 from fdpo_ds.engine.world import World
 from fdpo_ds.errors import UserError
-from fdpo_ds.model import liger
-from fdpo_ds.model.attention import attention_kernel
 from fdpo_ds.model.families import is_quantized, obstacle_to_packing
 from fdpo_ds.model.footprint import Footprint
+from fdpo_ds.model.hub_kernels import remove_foreign_kernels
+from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.scorer import Scorer, pair_ches, pair_logps
+from fdpo_ds.model.selection import choose_kernels
 from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 
@@ -61,15 +62,16 @@ class PreferenceEngine:
         self.settings = file.reconcile(EngineSettings.parse(settings), self.world.size)
         self._size = Footprint.of(model)
         if self._size.trainable:
+            file.check_clipping(EngineSettings.parse(settings))
             self.settings = _with_usable_schedule(self.settings, file, total_steps)
         self.objective = Objective(self.settings)
         dtype = self.world.dtype(self.settings.dtype)
         obstacle = obstacle_to_packing(model)
         if obstacle and self.settings.scoring_path == "auto":
             log.warning("Scoring on the plain path, which is exact and slower: %s.", obstacle)
-        scorer = Scorer(
-            model, self.world.device, dtype, is_packed=not obstacle and self.settings.scoring_path == "auto"
-        )
+        remove_foreign_kernels(model)
+        kernels = choose_kernels(model, self.world.device, dtype, self.settings, self.world.first_problem)
+        scorer = Scorer(model, dtype, kernels)
         check_quantization(model, self.settings, file)
         must_be_whole = is_quantized(model) or (file.stage < 3 and not self._size.trainable)
         gathers = not zero.is_sharded(model) and (
@@ -81,6 +83,11 @@ class PreferenceEngine:
         self.last_logps: Tensor | None = None
         """The [pairs, 2] log-probs of the last training step, from before its update."""
         self._is_checked = False
+
+    @property
+    def kernels(self) -> Kernels:
+        """Final once `check` has run."""
+        return self.placement.scorer.kernels
 
     def score(self, pairs: Pairs, progress: str | None = None) -> Tensor:
         """[pairs, 2] float32 log-probs on the CPU: chosen, then rejected. `progress` labels a progress bar."""
@@ -134,6 +141,7 @@ class PreferenceEngine:
         ref_logps = _checked_reference(pairs, ref_logps)
         plan = self.memory_plan or self.fit_memory(pairs)
         self._begin(pairs, dropout=True)
+        learning_rate = self._next_learning_rate()
         device = self.world.device
         logps = torch.zeros(len(pairs), 2, device=device)
         references, counts = to_device(ref_logps, device), to_device(token_counts(pairs), device)
@@ -148,7 +156,6 @@ class PreferenceEngine:
                 # DeepSpeed averages over ranks, and the step is the mean over pairs.
                 self.placement.backward(losses.sum() * (self.world.size / len(pairs)))
                 logps[own] = own_logps.detach()
-        learning_rate = self.placement.deepspeed.get_lr()[0]
         grad_norm = self.placement.step()
         self.last_logps = self.world.sum(logps).cpu()
         metrics = pair_metrics(self.objective, self.last_logps, ref_logps, token_counts(pairs))
@@ -160,6 +167,8 @@ class PreferenceEngine:
             raise UserError("The model has no trainable parameters.")
         self._begin(pairs, dropout=True)
         self.memory_plan = fit_memory(self.placement, pairs)
+        # The worst pack may be far larger than any that the run will see.
+        self.world.reset_peak_memory()
         return self.memory_plan
 
     def facts(self) -> dict[str, Any]:
@@ -172,8 +181,8 @@ class PreferenceEngine:
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             "weight_placement": type(self.placement).__name__.lower(),
             "scoring_path": "packed" if scorer.is_packed else "plain",
-            "attention": attention_kernel(device, scorer.dtype) if scorer.is_packed else "the model's own",
-            "liger": scorer.is_packed and liger.available(device),
+            "attention": self.kernels.attention if scorer.is_packed else "the model's own",
+            "kernels": " ".join(self.kernels.names) or "none",
             "max_tokens_per_pack": self.memory_plan and self.memory_plan.budget,
             "trainable_parameters": self._size.trainable,
         }
@@ -187,20 +196,29 @@ class PreferenceEngine:
         self.placement.close()
 
     def check(self, pairs: Pairs) -> None:
-        """Refuses pairs that the model cannot score exactly. Scoring and training start with this."""
+        """Refuses pairs that the model cannot score, and settles the kernels. Scoring and training start with this."""
         if not len(pairs):
             raise UserError("There are no pairs.")
         check_lengths(self.model, pairs)
         if not self._is_checked:
             check_vocabulary(self.model, pairs)
             self.placement.scorer.set_dropout(False)
-            with self.placement.products():
-                check_packed_path(self.placement, pairs)
+            confirm_kernels(self.placement, pairs)
             self._is_checked = True
 
     def _begin(self, pairs: Pairs, dropout: bool) -> None:
         self.check(pairs)
         self.placement.scorer.set_dropout(dropout)
+
+    def _next_learning_rate(self) -> float:
+        rate, most = max(self.placement.deepspeed.get_lr()), self.settings.learning_rate
+        # A schedule's arithmetic can land a rounding above its peak.
+        if rate > most * (1 + 1e-6):
+            raise UserError(
+                f"The next step would use a learning rate of {rate:g}, above the {most:g} that was asked for, "
+                "so it is not taken. Remove the scheduler section of the DeepSpeed file."
+            )
+        return rate
 
     def _packs(self, pairs: Pairs, budget: int) -> Iterator[tuple[np.ndarray, Pack]]:
         """This rank's packs, with their positions in `pairs`. A filler that keeps the rank in step has none."""

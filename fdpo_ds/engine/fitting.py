@@ -24,8 +24,7 @@ def fit_memory(placement: Placement, pairs: Pairs) -> MemoryPlan:
     one_kept, two_kept = (_rehearse(placement, probe, max(0, size.layers - count)) for count in (1, 2))
     free = world.free_memory() - placement.bytes_to_come
     is_measurable = placement.in_lockstep and world.device.type == "cuda"
-    if is_measurable:
-        torch.cuda.reset_peak_memory_stats(world.device)
+    world.reset_peak_memory()
     none_kept = _rehearse(placement, probe, size.layers)
     if is_measurable:
         # Gathered and prefetched layers, whole gradients and reduction buffers come and go whatever a pack's size.

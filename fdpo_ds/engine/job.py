@@ -3,7 +3,7 @@
 import logging
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -70,6 +70,12 @@ class Job:
     def score_reference(self) -> dict[str, ScoredPairs]:
         file = self.file.for_scoring(offload=self.reference != self.policy and not self.reference.load_in_4bit)
         return reference_pass(self.reference, self.splits, file, self.reference_settings, self.settings.cache_dir)
+
+    def avoiding(self, pieces: Collection[str]) -> "Job":
+        """Without these pieces of the fast path, in the policy and in the reference."""
+        return replace(
+            self, settings=self.settings.avoiding(pieces), reference_settings=self.reference_settings.avoiding(pieces)
+        )
 
     def identity(self, dtype: str) -> dict[str, Any]:
         """All that decides the result. Data and models count by their content, so they can be moved."""

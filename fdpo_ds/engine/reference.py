@@ -7,31 +7,29 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 from torch import Tensor
 
-from fdpo_ds.cluster import StopSignal
+from fdpo_ds.cluster import Stopped
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.checks import check_lengths
 from fdpo_ds.engine.ds_config import DeepSpeedFile
-from fdpo_ds.engine.engine import PreferenceEngine
+from fdpo_ds.engine.saved_scores import complete_scores, read_scores
 from fdpo_ds.engine.settings import EngineSettings
 from fdpo_ds.engine.startup import start_engine
 from fdpo_ds.engine.world import World
 from fdpo_ds.errors import UserError
 from fdpo_ds.model.devices import release_memory
-from fdpo_ds.model.families import is_quantized, obstacle_to_packing
+from fdpo_ds.model.families import is_quantized
 from fdpo_ds.model.files import ModelFiles
+from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.loading import outline_model
 from fdpo_ds.model.scorer import numerics
-from fdpo_ds.storage import atomically, hash_values
+from fdpo_ds.model.selection import choose_kernels
+from fdpo_ds.storage import hash_values
 
 log = logging.getLogger(__name__)
 
-CACHE_VERSION = 1
-SAVE_SECONDS = 10
+CACHE_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +39,10 @@ class ScoredPairs:
     pairs: Pairs
     logps: Tensor
     ches: Tensor
+    kernels: Kernels
 
     def __getitem__(self, positions: np.ndarray) -> "ScoredPairs":
-        return ScoredPairs(self.pairs[positions], self.logps[positions], self.ches[positions])
+        return ScoredPairs(self.pairs[positions], self.logps[positions], self.ches[positions], self.kernels)
 
     def columns(self, logp_prefix: str = "") -> dict[str, np.ndarray]:
         names = [f"{logp_prefix}chosen_logp", f"{logp_prefix}rejected_logp"]
@@ -65,60 +64,43 @@ def reference_pass(
     outline = outline_model(files)
     for pairs in splits.values():
         check_lengths(outline, pairs)
-    is_packed = settings.scoring_path == "auto" and not obstacle_to_packing(outline)
+    dtype = world.dtype(settings.dtype)
+    kernels = choose_kernels(outline, world.device, dtype, settings, world.first_problem)
 
-    def cache_files() -> list[Path]:
-        model = files.fingerprint, numerics(world.device, world.dtype(settings.dtype), is_packed, is_quantized(outline))
+    def cached(kernels: Kernels) -> list[tuple[Path, Tensor]]:
+        model = files.fingerprint, numerics(world.device, dtype, kernels, is_quantized(outline))
         folder = cache_dir / "reference" / f"v{CACHE_VERSION}"
-        return [folder / f"{hash_values(model, pairs.fingerprint())}.safetensors" for pairs in splits.values()]
+        paths = [folder / f"{hash_values(model, pairs.fingerprint())}.safetensors" for pairs in splits.values()]
+        return [(path, read_scores(path, len(pairs))) for path, pairs in zip(paths, splits.values(), strict=True)]
 
-    results, engine = {}, None
-    for (role, pairs), cache_file in zip(splits.items(), world.on_first_rank(cache_files), strict=True):
-        scores = world.on_first_rank(partial(_read, cache_file, len(pairs)))
+    engine, found = None, world.on_first_rank(partial(cached, kernels))
+    if not all(scores[0].isfinite().all() for _, scores in found):
+        engine = start_engine(files, file, settings.avoiding(kernels.failed))
+        engine.check(next(iter(splits.values())))
+        if engine.kernels.failed:
+            kernels = Kernels(engine.kernels.passed, kernels.failed | engine.kernels.failed)
+            found = world.on_first_rank(partial(cached, kernels))
+
+    results = {}
+    for (role, pairs), (cache_file, scores) in zip(splits.items(), found, strict=True):
         if done := int(scores[0, :, 0].isfinite().sum()):
             log.info("%s: %s of %s pairs from the cache.", title, f"{done:,}", f"{len(pairs):,}")
-        if done < len(pairs):
-            engine = engine or start_engine(files, file, settings)
-            engine.check(pairs)
+        if engine is not None and done < len(pairs):
             started = time.perf_counter()
-            _complete(engine, pairs, scores, cache_file, f"{title} pass")
+            try:
+                complete_scores(engine, pairs, scores, cache_file, f"{title} pass")
+            except Stopped:
+                # An open engine keeps gloo's threads alive, and they can abort the process as it exits.
+                engine.close()
+                raise
             rate = (len(pairs) - done) / (time.perf_counter() - started)
             log.info("%s: scored %s pairs at %.2f pairs/s.", title, f"{len(pairs) - done:,}", rate)
         if not (is_finite := scores[0].isfinite().all(1)).all():
             row = pairs.rows[int(is_finite.int().argmin())]
             raise UserError(f"{files.base_name} gives row {row} a log-prob that is not finite. Check its weights.")
-        results[role] = ScoredPairs(pairs, *scores)
+        results[role] = ScoredPairs(pairs, scores[0], scores[1], kernels)
     if engine is not None:
         engine.close()
         del engine
         release_memory()
     return results
-
-
-def _complete(engine: PreferenceEngine, pairs: Pairs, scores: Tensor, cache_file: Path, title: str) -> None:
-    """Saves as it goes, so that a killed pass continues where it was."""
-    saved_at = time.monotonic()
-    try:
-        for _ in engine.score_into(scores, pairs, title):
-            StopSignal.has_made_progress = True
-            if engine.world.rank == 0 and time.monotonic() - saved_at >= SAVE_SECONDS:
-                _write(cache_file, scores)
-                saved_at = time.monotonic()
-    finally:
-        if engine.world.rank == 0:
-            _write(cache_file, scores)
-
-
-def _read(cache_file: Path, count: int) -> Tensor:
-    """[log-probs or CHES, pairs, 2], with NaN for pairs that are still to be scored."""
-    try:
-        return load(cache_file.read_bytes())["scores"]
-    except (OSError, SafetensorError, KeyError):
-        return torch.full((2, count, 2), torch.nan)
-
-
-def _write(cache_file: Path, scores: Tensor) -> None:
-    # Another job may be filling the same file. What it has scored stays.
-    merged = scores.where(~scores.isnan(), _read(cache_file, scores.shape[1]))
-    with atomically(cache_file) as draft:
-        draft.write_bytes(save({"scores": merged}))

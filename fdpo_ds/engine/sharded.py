@@ -18,6 +18,7 @@ from fdpo_ds.engine.world import World
 from fdpo_ds.errors import UserError
 from fdpo_ds.model.families import causal_lm
 from fdpo_ds.model.footprint import whole_numel
+from fdpo_ds.model.hub_kernels import without_hub_kernels
 from fdpo_ds.model.scorer import Scored, Scorer
 
 
@@ -31,7 +32,8 @@ def sharded_loading(
     # transformers keeps only a weak reference, and loads unsharded without a word once it dies.
     _alive = HfDeepSpeedConfig(file.completed(file.stage, is_bf16=dtype == torch.bfloat16))
     try:
-        yield
+        with without_hub_kernels():
+            yield
     finally:
         unset_hf_deepspeed_config()
 

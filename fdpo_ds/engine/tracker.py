@@ -11,7 +11,8 @@ from torch import Tensor
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.engine import PreferenceEngine, token_counts
 from fdpo_ds.engine.job import Job
-from fdpo_ds.engine.reference import ScoredPairs, _complete, _read
+from fdpo_ds.engine.reference import ScoredPairs
+from fdpo_ds.engine.saved_scores import complete_scores, read_scores
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.theory import Generator
 from fdpo_ds.tracking.displacement import Snapshot, monotone_counts, summary
@@ -60,11 +61,11 @@ class Tracker:
     def _score(self, role: str, step: int) -> tuple[Tensor, dict[str, float]]:
         """The log-probs, and the speed if any were left to score. An interrupted pass continues where it was."""
         pairs, file = self._splits[role].pairs, scoring_folder(self._records.folder, step) / f"{role}.safetensors"
-        scores = self._engine.world.on_first_rank(partial(_read, file, len(pairs)))
+        scores = self._engine.world.on_first_rank(partial(read_scores, file, len(pairs)))
         left, started = int(scores[0, :, 0].isnan().sum()), time.perf_counter()
         if left < len(pairs):
             log.info("Scoring the %s pairs goes on from %s of %s.", role, f"{len(pairs) - left:,}", f"{len(pairs):,}")
-        _complete(self._engine, pairs, scores, file, f"Scoring the {role} pairs")
+        complete_scores(self._engine, pairs, scores, file, f"Scoring the {role} pairs")
         return scores[0], {"pairs_per_second": left / (time.perf_counter() - started)} if left else {}
 
     def _snapshot_labels(self, step: int) -> list[str]:

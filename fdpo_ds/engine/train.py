@@ -13,11 +13,13 @@ from fdpo_ds.engine.continuing import HIGH_CHES, check_continuable, without_high
 from fdpo_ds.engine.engine import PreferenceEngine
 from fdpo_ds.engine.job import Job, output_dir, prepare_job
 from fdpo_ds.engine.loop import Loop
+from fdpo_ds.engine.reference import ScoredPairs
 from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.engine.startup import start_engine
 from fdpo_ds.engine.tracker import Tracker
 from fdpo_ds.engine.world import World
 from fdpo_ds.errors import UserError
+from fdpo_ds.model.devices import release_memory
 from fdpo_ds.tracking.health import Diverged
 from fdpo_ds.tracking.records import RunRecords
 
@@ -53,15 +55,12 @@ def train(settings: TrainSettings) -> None:
         world.on_first_rank(lambda: records.start(settings, identity, data))
         checkpoints.set_aside_newer(checkpoint)
 
-        splits = job.score_reference()
-        if settings.drop_highest_ches:
-            kept = world.on_first_rank(lambda: without_high_ches(splits["train"], job.pairs_after_ches_filter, records))
-            job, splits["train"] = job.keeping(kept, HIGH_CHES), splits["train"][kept]
-            log.info("Train data after the CHES filter: %s.", job.data["train"].account.describe())
-
-        engine = _start_policy(job, checkpoint)
+        job, splits, engine = _start_on_one_path(job, records)
+        _fit_and_restore(engine, job, checkpoint)
         progress.hardware = engine.facts()
         log.info(_SUMMARY.format(**progress.hardware))
+        if world.device.type == "cuda":
+            log.info("Kernels: %s.", progress.hardware["kernels"])
         tracker = Tracker(engine, job, splits, records)
         facts = progress.hardware | {"generator_argmin": tracker.argmin}
         world.on_first_rank(lambda: _start_records(records, job, facts, progress.step))
@@ -81,9 +80,31 @@ def train(settings: TrainSettings) -> None:
         engine.close()
 
 
-def _start_policy(job: Job, checkpoint: Checkpoint | None) -> PreferenceEngine:
+def _start_on_one_path(job: Job, records: RunRecords) -> tuple[Job, dict[str, ScoredPairs], PreferenceEngine]:
+    """Scores the reference, filters the pairs, and loads the policy. A piece that fails for one is used by neither."""
+    splits = job.score_reference()
+    of_reference = splits["train"].kernels
+    job = filtered = job.avoiding(of_reference.failed)
+    if job.settings.drop_highest_ches:
+        kept = World.join().on_first_rank(
+            lambda: without_high_ches(splits["train"], job.pairs_after_ches_filter, records)
+        )
+        filtered, splits["train"] = job.keeping(kept, HIGH_CHES), splits["train"][kept]
+        log.info("Train data after the CHES filter: %s.", filtered.data["train"].account.describe())
     settings = job.settings
-    engine = start_engine(job.policy, job.file, settings, settings, settings.seed, job.total_steps)
+    engine = start_engine(job.policy, job.file, settings, settings, settings.seed, filtered.total_steps)
+    engine.check(filtered.splits["train"])
+    if of_reference.avoids_what_failed_in(engine.kernels):
+        return filtered, splits, engine
+    log.info("The reference is scored again in the same way.")
+    job = job.avoiding(engine.kernels.failed)
+    engine.close()
+    del engine
+    release_memory()
+    return _start_on_one_path(job, records)
+
+
+def _fit_and_restore(engine: PreferenceEngine, job: Job, checkpoint: Checkpoint | None) -> None:
     plan = engine.fit_memory(job.splits["train"])
     if checkpoint:
         log.info("Continuing from %s.", checkpoint.folder)
@@ -91,7 +112,6 @@ def _start_policy(job: Job, checkpoint: Checkpoint | None) -> PreferenceEngine:
         before, now = checkpoint.progress.hardware, engine.facts()
         if all(before.get(fact) == now[fact] for fact in ("world_size", "device", "weight_placement")):
             engine.memory_plan = plan.preferring(before["max_tokens_per_pack"])
-    return engine
 
 
 def _start_records(records: RunRecords, job: Job, facts: dict[str, Any], step: int) -> None:

@@ -71,6 +71,10 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
+    def first_problem(self, problem: str | None) -> str | None:
+        """The same on all ranks, so that they take the same way out."""
+        return next(filter(None, self.gather(problem)), None)
+
     def stop_if_signalled(self) -> None:
         """If any rank has had a stop signal, raises on all of them."""
         if self.any(bool(StopSignal.received)):
@@ -112,6 +116,10 @@ class World:
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
         return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    def reset_peak_memory(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
 
     def free_memory(self) -> int:
         """The bytes that the tightest rank can still allocate."""

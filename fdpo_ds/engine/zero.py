@@ -15,7 +15,8 @@ very steps that recover. A power of two moves the range and changes no digit; De
 
 def skip_compiling() -> None:
     """On a CPU, DeepSpeed would spend 40 s compiling an all-reduce that gloo already has."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Replaced, not edited: reading it probes every op, with a warning for each where there is no CUDA toolkit.
+    deepspeed.ops.__compatible_ops__ = {}
 
 
 def make_room_for_huge_gradients(engine: Any) -> None:

@@ -100,12 +100,15 @@ class HeldOut:
         path = {"scoring_path": "plain"} if obstacle_to_packing(outline_model(policy)) else {}
         engine = EngineSettings.parse(self.settings.given_for(ScoringSettings) | path)
         file = DeepSpeedFile.read(None).for_scoring(offload=False)
-        logps, ref_logps = (
-            reference_pass(files, {"": self.pairs}, file, engine, self.settings.cache_dir, title)[""].logps
-            for title, files in (("Model", policy), ("Reference", reference))
-        )
-        metrics = pair_metrics(Objective(self.settings), logps, ref_logps, token_counts(self.pairs))
-        return {own: metrics[name] for name, own in _METRICS.items()} | {"pairs": len(self.pairs)}
+        while True:
+            own = reference_pass(policy, {"": self.pairs}, file, engine, self.settings.cache_dir, "Model")[""]
+            engine = engine.avoiding(own.kernels.failed)
+            base = reference_pass(reference, {"": self.pairs}, file, engine, self.settings.cache_dir)[""]
+            if own.kernels.avoids_what_failed_in(base.kernels):
+                break
+            engine = engine.avoiding(base.kernels.failed)
+        metrics = pair_metrics(Objective(self.settings), own.logps, base.logps, token_counts(self.pairs))
+        return {shown: metrics[name] for name, shown in _METRICS.items()} | {"pairs": len(self.pairs)}
 
 
 def prompt_tokens(comparisons: list[Comparison], tokenizer: Any, max_length: int, day: date | None) -> list[list[int]]:

@@ -50,7 +50,7 @@ def _decode_on(
         # An adapter loads in float32. Buffers stay as they are: bfloat16 would blur the rotary frequencies.
         for name, weight in model.named_parameters():
             weight.data = weight.data.to(dtype) if "lora_" in name else weight.data
-        yield from decode(model, drafts, end_tokens, settings.generation_batch_size)
+        yield from decode(model, drafts, end_tokens, settings.generation_batch_size, settings)
     except torch.OutOfMemoryError:
         raise UserError(
             f"{files.base_name} ran out of memory on {device}. Lower --generation_batch_size or --max_new_tokens. "

@@ -5,8 +5,7 @@ at the bottom right then gives every response exactly the view that it would hav
 """
 
 import inspect
-from functools import cache, lru_cache, partial
-from importlib.util import find_spec
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -23,13 +22,6 @@ IMPLEMENTATION = "fdpo_packed"
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-@cache
-def attention_kernel(device: torch.device, dtype: torch.dtype) -> str:
-    if device.type != "cuda" or dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) < (8, 0):
-        return "sdpa"
-    return "flash-attn" if find_spec("flash_attn_2_cuda") else "torch-varlen"
-
-
 def packed_attention(
     module: Any,
     query: Tensor,
@@ -38,6 +30,7 @@ def packed_attention(
     attention_mask: None,
     *,
     pack: Pack,
+    kernel: str,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -46,9 +39,7 @@ def packed_attention(
     """Takes [1, heads, tokens, dim] and returns [1, tokens, heads, dim], as transformers expects."""
     query, key, value = (states.transpose(1, 2).squeeze(0).to(value.dtype) for states in (query, key, value))
     key, value = key.index_select(0, pack.key_index), value.index_select(0, pack.key_index)
-    head_dim = query.shape[-1]
-    scale = head_dim**-0.5 if scaling is None else scaling
-    kernel = attention_kernel(query.device, query.dtype) if head_dim % 8 == 0 and head_dim <= 256 else "sdpa"
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     segments = (pack.query_offsets, pack.key_offsets, max(pack.query_lengths), max(pack.key_lengths))
     window = (-1 if sliding_window is None else sliding_window - 1, 0)
     if kernel == "flash-attn":
@@ -67,6 +58,10 @@ def packed_attention(
         )
     elif kernel == "torch-varlen" and softcap is None:
         output = varlen_attn(query, key, value, *segments, scale=scale, window_size=window, **_GROUPED_HEADS)  # type: ignore[arg-type]
+    elif kernel == "triton-attention" and softcap is not None:
+        from fdpo_ds.model.kernels.capped_attention import capped_attention
+
+        output = capped_attention((query, key, value), segments[:2], segments[2:], scale, sliding_window, softcap)
     else:
         parts = zip(
             query.split(pack.query_lengths), key.split(pack.key_lengths), value.split(pack.key_lengths), strict=True

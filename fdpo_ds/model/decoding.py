@@ -2,28 +2,34 @@
 
 import math
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import cross_entropy, one_hot, pad
 from transformers import AttentionInterface, GenerationConfig, LogitsProcessorList
 
 from fdpo_ds.data.pack import Pack, build_pack, to_device
 from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.model.agreement import LOGPS, Outcome, Yardstick, sample_pairs
 from fdpo_ds.model.attention import attend, packed_attention
 from fdpo_ds.model.cpu_bfloat16 import fast_products
 from fdpo_ds.model.devices import free_memory
-from fdpo_ds.model.families import causal_lm, context_limit, obstacle_to_packing
+from fdpo_ds.model.families import causal_lm, context_limit
 from fdpo_ds.model.footprint import Footprint
+from fdpo_ds.model.hub_kernels import NO_DOWNLOADS
+from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.overrides import applied
 from fdpo_ds.model.sampling import Draft, extend
 from fdpo_ds.model.scorer import packed_overrides
+from fdpo_ds.model.selection import choose_kernels, confirm
+from fdpo_ds.model.settings import ScoringSettings
 
 _ATTENTION = "fdpo_decoding"
 _LARGEST_BATCH = {"cpu": 128, "cuda": 512}
@@ -33,26 +39,58 @@ _GROWTH_TOKENS = 128
 
 
 def decode(
-    model: Any, drafts: Sequence[Draft], end_tokens: Collection[int], batch_size: int | None = None
+    model: Any,
+    drafts: Sequence[Draft],
+    end_tokens: Collection[int],
+    batch_size: int | None = None,
+    settings: ScoringSettings | None = None,
 ) -> Iterator[Draft]:
     """Yields each draft as soon as it is done."""
     # Neighbours in length waste least, and memory that suffices for the first does for all.
     waiting = deque(sorted(drafts, key=lambda draft: -len(draft.prompt)))
+    kernels = _checked_kernels(model, drafts, settings or ScoringSettings.parse({}))
     longest = max(len(draft.prompt) + draft.max_new_tokens for draft in drafts)
-    size = min(len(drafts), batch_size or _fitting_batch(model, longest))
-    if obstacle_to_packing(model):
-        while waiting:
-            batch = _padded_batch(waiting, size, context_limit(causal_lm(model).config))
-            yield from _decode_padded(model, batch, end_tokens)
-        return
-    slots = _Slots(model, size, end_tokens)
-    while waiting or slots.drafts:
-        # A pass for one new prompt costs about as much as a step, so they come in a few at a time.
-        if waiting and size - len(slots.drafts) >= min(len(waiting), max(1, size // 16)):
-            slots.admit(waiting)
-        else:
-            slots.step()
-        yield from slots.release()
+    size = min(len(drafts), batch_size or _fitting_batch(model, longest, kernels.is_packed))
+    if kernels.is_packed:
+        yield from _Slots(model, kernels, size, partial(extend, end_tokens=end_tokens)).run(waiting)
+    while waiting:
+        batch = _padded_batch(waiting, size, context_limit(causal_lm(model).config))
+        yield from _decode_padded(model, batch, end_tokens)
+
+
+def _checked_kernels(model: Any, drafts: Sequence[Draft], settings: ScoringSettings) -> Kernels:
+    """Those with which a few given continuations, decoded token by token, get the model's own log-probs."""
+    kernels = choose_kernels(model, model.device, model.dtype, settings)
+    if not kernels.is_packed:
+        return kernels
+    sample = sample_pairs(model, [draft.prompt for draft in drafts[:8]])
+    # The short one ends first, so that another takes over its slot.
+    ids = [(sample.ids(pair)[0].tolist(), sample.ids(pair)[side].tolist()) for pair, side in ((0, 2), (1, 1), (0, 1))]
+
+    @torch.no_grad()
+    def own() -> Outcome:
+        logps = []
+        for prompt, response in ids:
+            tokens = torch.tensor(prompt + response, device=model.device)
+            with fast_products(model.device, model.dtype), any_shape_attention():
+                logits = model(input_ids=tokens[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
+            logps.append(-cross_entropy(logits.float(), tokens[len(prompt) :], reduction="none"))
+        return {LOGPS: torch.cat(logps)}
+
+    def decoded(candidate: Kernels) -> Outcome:
+        logps: list[list[Tensor]] = [[] for _ in ids]
+
+        def force(forced: Sequence[Draft], logits: Tensor) -> None:
+            for draft, line in zip(forced, logits.float().log_softmax(1), strict=True):
+                draft.tokens.append(ids[draft.index][1][len(draft.tokens)])
+                logps[draft.index].append(line[draft.tokens[-1]])
+
+        waiting = deque(Draft(index, prompt, len(response)) for index, (prompt, response) in enumerate(ids))
+        list(_Slots(model, candidate, 2, force).run(waiting))
+        return {LOGPS: torch.stack([logp for own_logps in logps for logp in own_logps])}
+
+    yardstick = Yardstick(model, model.dtype, own)
+    return confirm(kernels, lambda candidate: yardstick.objection(partial(decoded, candidate)))
 
 
 def any_shape_attention() -> AbstractContextManager[None]:
@@ -69,13 +107,13 @@ def _padded_batch(waiting: deque[Draft], size: int, context: int | None) -> list
     return batch
 
 
-def _fitting_batch(model: Any, length: int) -> int:
+def _fitting_batch(model: Any, length: int, is_packed: bool) -> int:
     size, config = Footprint.of(model), causal_lm(model).config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     width = (getattr(config, "num_key_value_heads", None) or heads) * (
         getattr(config, "head_dim", None) or size.hidden // heads
     )
-    a_token = 2 * size.layers * width + (4 * size.widest if obstacle_to_packing(model) else 0)
+    a_token = 2 * size.layers * width + (0 if is_packed else 4 * size.widest)
     a_draft = (length + _GROWTH_TOKENS) * a_token * model.dtype.itemsize + 32 * size.vocabulary
     return int(np.clip(_CACHE_SHARE * free_memory(model.device) // a_draft, 1, _LARGEST_BATCH[model.device.type]))
 
@@ -123,12 +161,24 @@ AttentionInterface.register(_ATTENTION, _attention)
 class _Slots:
     """The drafts in progress, in the first slots of the key and value caches."""
 
-    def __init__(self, model: Any, capacity: int, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self, model: Any, kernels: Kernels, capacity: int, choose: Callable[[list[Draft], Tensor], Any]
+    ) -> None:
+        """`choose` gives each draft its next token, from its line of the logits."""
         self.drafts: list[Draft] = []
-        self._model, self._capacity, self._end_tokens = causal_lm(model), capacity, end_tokens
-        self._device = model.device
+        self._model, self._capacity, self._choose = causal_lm(model), capacity, choose
+        self._device, self._kernel = model.device, kernels.attention
         self._caches: dict[Any, Tensor] = {}
-        self._overrides = packed_overrides(model, self._device, _ATTENTION, {})
+        self._overrides = packed_overrides(model, kernels, _ATTENTION, {})
+
+    def run(self, waiting: deque[Draft]) -> Iterator[Draft]:
+        while waiting or self.drafts:
+            # A pass for one new prompt costs about as much as a step, so they come in a few at a time.
+            if waiting and self._capacity - len(self.drafts) >= min(len(waiting), max(1, self._capacity // 16)):
+                self.admit(waiting)
+            else:
+                self.step()
+            yield from self.release()
 
     def admit(self, waiting: deque[Draft]) -> None:
         new: list[Draft] = []
@@ -176,8 +226,9 @@ class _Slots:
                 use_cache=False,
                 logits_to_keep=predictors,
                 decoding=layout,
+                kernel=self._kernel,
             )
-        extend(drafts, output.logits[0], self._end_tokens)
+        self._choose(drafts, output.logits[0])
 
 
 @torch.inference_mode()
@@ -196,7 +247,7 @@ def _decode_padded(model: Any, drafts: list[Draft], end_tokens: Collection[int])
 
     # The model's own defaults, such as a repetition penalty, would change the logits first.
     plain = GenerationConfig(eos_token_id=end, pad_token_id=end)
-    defaults = applied([(causal_lm(model), "generation_config", plain)])
+    defaults = applied([(causal_lm(model), "generation_config", plain), *NO_DOWNLOADS])
     with fast_products(model.device, model.dtype), any_shape_attention(), defaults:
         causal_lm(model).generate(
             input_ids=inputs.to(model.device),

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fdpo_ds.model import liger
-
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}
 """Enough rows to keep the matrix product efficient."""
 
@@ -20,6 +18,7 @@ class FusedHead(nn.Module):
         super().__init__()
         self.weight, self.bias = head.weight, head.bias
         self.logit_scale, self.softcap = logit_scale, softcap
+        self.uses_liger = False
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The float32 log-prob of each target, from [tokens, hidden] states."""
@@ -31,7 +30,7 @@ class FusedHead(nn.Module):
         # Equal chunks: a product of very few rows may take a kernel that rounds differently.
         device = self.weight.device
         # Without Liger, the softmax takes several float32 copies of a chunk.
-        logits = CHUNK_LOGITS[device.type] // (4 if device.type == "cuda" and not liger.available(device) else 1)
+        logits = CHUNK_LOGITS[device.type] // (4 if device.type == "cuda" and not self.uses_liger else 1)
         count = math.ceil(len(per_token[0]) * len(self.weight) / logits)
         return zip(*(tensor.tensor_split(count) for tensor in per_token), strict=True)
 
@@ -40,8 +39,12 @@ class FusedHead(nn.Module):
         logits = hidden @ self.weight.T if self.bias is None else torch.addmm(self.bias, hidden, self.weight.T)
         if self.logit_scale != 1:
             logits *= self.logit_scale
-        kernel = liger.cross_entropy if liger.available(logits.device) else _cross_entropy
-        losses, slopes = kernel(logits, targets, self.softcap, with_slopes)
+        if self.uses_liger:
+            from fdpo_ds.model.kernels import liger
+
+            losses, slopes = liger.cross_entropy(logits, targets, self.softcap, with_slopes)
+        else:
+            losses, slopes = _cross_entropy(logits, targets, self.softcap, with_slopes)
         if with_slopes and self.logit_scale != 1:
             slopes *= self.logit_scale
         return losses, slopes

@@ -13,11 +13,13 @@ from fdpo_ds.errors import UserError, first_line, suggestion
 from fdpo_ds.model.families import decoder_layers
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.footprint import whole_ndim
+from fdpo_ds.model.hub_kernels import ask_for_no_kernels, without_hub_kernels
 from fdpo_ds.model.settings import PEFT_DEFAULT_TARGETS, LoraSettings
 
 _ALL_LINEAR = "all-linear"
 
 
+@without_hub_kernels()
 def load_model(
     files: ModelFiles,
     dtype: torch.dtype,
@@ -30,7 +32,9 @@ def load_model(
     if files.load_in_4bit:
         options |= {"quantization_config": _four_bit(dtype), "device_map": {"": device or "cpu"}}
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(files.base, output_loading_info=True, **options)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            files.base, config=_config(files), output_loading_info=True, **options
+        )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise files.failure("weights", error) from None
     if missing := sorted(report["missing_keys"]):
@@ -39,26 +43,35 @@ def load_model(
             "Give a whole causal language model."
         )
     model.name_or_path = model.config.name_or_path = files.base_name
+    # An exported adapter records the base as it was when it loaded.
+    model.loaded_from = files
     if files.adapter:
         return _with_saved_adapter(model, files, lora)
     # Seeded here, so that the adapter starts the same whatever ran before and however the model was loaded.
     torch.manual_seed(seed)
-    return _with_new_adapter(model, lora)
+    return with_new_adapter(model, lora)
 
 
+@without_hub_kernels()
 def outline_model(files: ModelFiles, lora: LoraSettings | None = None) -> Any:
     """The same model without weights: enough to check settings and to plan memory, in a moment."""
     trust = {"trust_remote_code": files.settings.trust_remote_code}
     with torch.device("meta"):
         try:
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(files.base, **trust), **trust)
+            model = AutoModelForCausalLM.from_config(_config(files), **trust)
         except (OSError, ValueError, ImportError) as error:
             raise files.failure("causal language model", error) from None
         model.name_or_path = files.base_name
-        model = get_peft_model(model, _saved_adapter(files, lora)) if files.adapter else _with_new_adapter(model, lora)
+        model = get_peft_model(model, _saved_adapter(files, lora)) if files.adapter else with_new_adapter(model, lora)
     if files.load_in_4bit:
         model.config.quantization_config = _four_bit(torch.bfloat16)
     return model
+
+
+def _config(files: ModelFiles) -> Any:
+    return ask_for_no_kernels(
+        AutoConfig.from_pretrained(files.base, trust_remote_code=files.settings.trust_remote_code)
+    )
 
 
 def _four_bit(dtype: torch.dtype) -> Any:
@@ -78,7 +91,7 @@ def _with_saved_adapter(model: Any, files: ModelFiles, lora: LoraSettings | None
         raise UserError(f"Cannot load the adapter {files.adapter}: {first_line(error):.300}") from None
 
 
-def _with_new_adapter(model: Any, lora: LoraSettings | None) -> Any:
+def with_new_adapter(model: Any, lora: LoraSettings | None) -> Any:
     if lora is None or lora.lora_r == 0:
         return model.requires_grad_(lora is not None)
     names = [name for name, _ in model.named_modules()]

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from importlib.metadata import version
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,28 +12,35 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from fdpo_ds.data.pack import Pack, to_device
-from fdpo_ds.model import attention, liger
+from fdpo_ds.model import attention
 from fdpo_ds.model.families import FAMILIES, causal_lm, decoder_layers
 from fdpo_ds.model.head import FusedHead
+from fdpo_ds.model.hub_kernels import NO_DOWNLOADS
+from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.overrides import Override, applied
-from fdpo_ds.model.projections import Waiting, linear, projection_overrides
+from fdpo_ds.model.packages import installed_version
+from fdpo_ds.model.projections import Waiting, linear, projection_overrides, swiglu_mlp
+from fdpo_ds.model.selection import PIECES
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 """Raise it whenever a change here can move a log-prob's rounding: it retires the cached reference passes."""
+_RECURRENT_KERNEL_PACKAGES = ("causal-conv1d", "flash-linear-attention", "mamba-ssm")
+"""The own forward pass of a recurrent model uses these if they are installed."""
 
 
-def numerics(device: torch.device, dtype: torch.dtype, is_packed: bool, is_quantized: bool) -> dict[str, Any]:
+def numerics(device: torch.device, dtype: torch.dtype, kernels: Kernels, is_quantized: bool) -> dict[str, Any]:
     """All that decides a log-prob's rounding, besides the weights and the tokens."""
-    kernel = attention.attention_kernel(device, dtype)
-    packages = ["torch", "transformers"] + ["bitsandbytes"] * is_quantized
-    packages += ["liger-kernel"] * liger.available(device) + ["flash-attn"] * (kernel == "flash-attn")
+    packages = ["torch", "transformers", "peft", *["bitsandbytes"] * is_quantized]
+    packages += [package for name in kernels.names for package in PIECES[name].packages]
+    packages += () if kernels.is_packed else _RECURRENT_KERNEL_PACKAGES
     return {
         "version": NUMERICS_VERSION,
-        "path": f"packed, {kernel}" if is_packed else "plain",
+        "path": "packed" if kernels.is_packed else "plain",
+        "kernels": kernels.names,
         "dtype": str(dtype),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities(),
         "float32_products": torch.get_float32_matmul_precision(),
-        "packages": {package: version(package) for package in packages},
+        "packages": {package: installed_version(package) for package in packages},
     }
 
 
@@ -53,13 +59,18 @@ def pair_ches(states: Tensor, pack: Pack, token_counts: Tensor) -> Tensor:
     return (chosen * (rejected - chosen)).sum(-1).float()
 
 
-def packed_overrides(model: Any, device: torch.device, attention_name: str, waiting: Waiting) -> list[Override]:
+def packed_overrides(model: Any, kernels: Kernels, attention_name: str, waiting: Waiting) -> list[Override]:
     """What lets a model read one flat row of many sequences, with fused layers."""
-    inner = causal_lm(model)
-    overrides: list[Override] = [(inner.get_decoder().config, "_attn_implementation_internal", attention_name)]
-    overrides += [override for layer in decoder_layers(model) for override in projection_overrides(layer, waiting)]
-    if FAMILIES[inner.config.model_type].llama_blocks and liger.available(device):
-        overrides += liger.block_overrides(inner.get_decoder())
+    decoder, layers = causal_lm(model).get_decoder(), decoder_layers(model)
+    overrides: list[Override] = [(decoder.config, "_attn_implementation_internal", attention_name)]
+    overrides += [override for layer in layers for override in projection_overrides(layer, kernels, waiting)]
+    if "liger-swiglu" in kernels:
+        overrides += [(layer.mlp, "forward", partial(swiglu_mlp, layer.mlp, kernels)) for layer in layers]
+    if "liger-norm" in kernels or "liger-rope" in kernels:
+        from fdpo_ds.model.kernels import liger
+
+        overrides += liger.norm_overrides(decoder) if "liger-norm" in kernels else []
+        overrides += liger.rope_overrides(decoder) if "liger-rope" in kernels else []
     return overrides
 
 
@@ -72,20 +83,32 @@ class Scored(NamedTuple):
 
 
 class Scorer(nn.Module):
-    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, is_packed: bool) -> None:
+    def __init__(self, model: nn.Module, dtype: torch.dtype, kernels: Kernels) -> None:
         super().__init__()
-        self.model, self.dtype, self.is_packed = model, dtype, is_packed
+        self.model, self.dtype = model, dtype
         self.layers = decoder_layers(model)
         self._lora_dropouts = [module for name, module in model.named_modules() if ".lora_dropout." in name]
-        self._overrides: list[Override] = [(nn.functional, "linear", linear)]
         self._waiting: Waiting = {}
-        if is_packed:
+        if kernels.is_packed:
             inner = causal_lm(model)
             family = FAMILIES[inner.config.model_type]
             softcap = getattr(inner.config, "final_logit_softcapping", None)
             self.head = FusedHead(inner.get_output_embeddings(), family.logit_scale(inner.config), softcap)
-            self._overrides += packed_overrides(model, device, attention.IMPLEMENTATION, self._waiting)
+        self.use(kernels)
         self.train(False)
+
+    def use(self, kernels: Kernels) -> None:
+        """Some or all of those that it was made with."""
+        self.kernels = kernels
+        self._overrides: list[Override] = [(nn.functional, "linear", linear), *NO_DOWNLOADS]
+        if kernels.is_packed:
+            self._overrides += packed_overrides(self.model, kernels, attention.IMPLEMENTATION, self._waiting)
+            self.head.uses_liger = "liger-softmax" in kernels
+        self._forwards = {owner: value for owner, name, value in self._overrides if name == "forward"}
+
+    @property
+    def is_packed(self) -> bool:
+        return self.kernels.is_packed
 
     def train(self, mode: bool = True) -> Self:
         """Only LoRA's dropout follows the mode. Any other would put noise between the policy and its reference."""
@@ -101,9 +124,10 @@ class Scorer(nn.Module):
     def forward(self, pack: Pack, checkpointed_layers: int = 0, own_forward: bool = False) -> Scored:
         """The first `checkpointed_layers` layers keep only their input, and are recomputed in the backward pass."""
         is_packed = self.is_packed and not own_forward
-        overrides = self._packed_overrides(pack) if is_packed else [] if own_forward else self._overrides
+        overrides = self._packed_overrides(pack) if is_packed else NO_DOWNLOADS if own_forward else self._overrides
+        forwards = self._forwards if is_packed else {}
         checkpoints: list[Override] = [
-            (layer, "forward", partial(_checkpointed, layer.forward, overrides))
+            (layer, "forward", partial(_checkpointed, forwards.get(layer, layer.forward), overrides))
             for layer in self.layers[:checkpointed_layers]
         ]
         autocast = torch.autocast(pack.targets.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -117,13 +141,16 @@ class Scorer(nn.Module):
     def _packed_overrides(self, pack: Pack) -> list[Override]:
         # Nothing reads the last layer's output at most prompt positions, so its MLP skips them.
         mlp: Any = self.layers[-1].mlp
-        forward = next((value for owner, _, value in self._overrides if owner is mlp), mlp.forward)
-        return [*self._overrides, (mlp, "forward", partial(_on_rows, forward, pack.distinct_predictors))]
+        on_predictors = partial(_on_rows, self._forwards.get(mlp, mlp.forward), pack.distinct_predictors)
+        return [*self._overrides, (mlp, "forward", on_predictors)]
 
     def _packed(self, pack: Pack) -> Scored:
-        decoder = causal_lm(self.model).get_decoder()
-        output = decoder(
-            input_ids=pack.input_ids[None], position_ids=pack.position_ids[None], use_cache=False, pack=pack
+        output = causal_lm(self.model).get_decoder()(
+            input_ids=pack.input_ids[None],
+            position_ids=pack.position_ids[None],
+            use_cache=False,
+            pack=pack,
+            kernel=self.kernels.attention,
         )
         states = output.last_hidden_state.squeeze(0).index_select(0, pack.predictors)
         return Scored(self.head(states, pack.targets), states.detach())

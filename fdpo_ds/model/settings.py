@@ -1,7 +1,8 @@
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from fdpo_ds.schema import Settings
 
@@ -15,6 +16,16 @@ def _names(value: Any) -> Any:
 Names = Annotated[list[str], BeforeValidator(_names)]
 PEFT_DEFAULT_TARGETS = "peft-default"
 Dtype = Literal["auto", "bfloat16", "float32"]
+
+PACKING = "packing"
+ATTENTION_KERNELS = ("flash-attn", "torch-varlen", "triton-attention")
+"""The best first."""
+KERNELS = (
+    *ATTENTION_KERNELS,
+    *("liger-norm", "liger-rope", "liger-swiglu", "liger-softmax"),
+    *("triton-mlp", "triton-dropout", "lora-first"),
+)
+_KERNEL_GROUPS = ("liger", "triton")
 
 
 class ModelSettings(Settings):
@@ -61,6 +72,28 @@ class ScoringSettings(Settings):
     """The weights' and activations' type. auto is bfloat16 on a GPU and float32 on a CPU."""
     scoring_path: Literal["auto", "plain"] = "auto"
     """plain uses the model's own forward pass on padded batches. auto does so only for models that need it."""
+    kernels: Names = Field(["auto"], min_length=1)
+    """The GPU kernels that may run: auto, none, some names, or all but some, as in no-liger. See docs/kernels.md."""
+
+    @field_validator("kernels")
+    @classmethod
+    def _known_kernels(cls, words: list[str]) -> list[str]:
+        for word in words:
+            if word not in ("auto", "none") and word.removeprefix("no-") not in (*KERNELS, *_KERNEL_GROUPS):
+                raise ValueError(f"there is no kernel {word}. Choose from {', '.join((*KERNELS, *_KERNEL_GROUPS))}")
+        return words
+
+    def allows(self, kernel: str) -> bool:
+        own = {kernel, kernel.partition("-")[0]}
+        chosen = {word for word in self.kernels if not word.startswith("no-")} or {"auto"}
+        return not chosen.isdisjoint({"auto", *own}) and not any(f"no-{name}" in self.kernels for name in own)
+
+    def avoiding(self, pieces: Collection[str]) -> Self:
+        """These settings without some kernels, or without PACKING."""
+        if PACKING in pieces:
+            return self.model_copy(update={"scoring_path": "plain"})
+        refused = [f"no-{name}" for name in sorted(pieces)]
+        return self.model_copy(update={"kernels": self.kernels + refused} if refused else {})
 
 
 class MergeSettings(ModelSettings):

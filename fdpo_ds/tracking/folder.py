@@ -68,10 +68,6 @@ def differences(folder: Path, identity: dict[str, Any]) -> list[str]:
     ]
 
 
-def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
-    refuse_changes(folder, differences(folder, identity))
-
-
 def refuse_changes(folder: Path, changes: list[str]) -> None:
     if changes and has_checkpoint(folder):
         raise UserError(

@@ -75,9 +75,9 @@ def _estimated_and_measured(folder, lora_r):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("lora_r", [0, 16])
 def test_the_estimate_holds_against_a_gpus_peak(lora_r, tmp_path):
-    pytest.importorskip("liger_kernel")
     shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 16, "num_attention_heads": 8}
     ((estimated, measured),) = on_ranks(
         1, _estimated_and_measured, tiny.save_model(tmp_path / "model", **shape), lora_r

@@ -60,6 +60,8 @@ def assert_same_as_plain_loop(folder, base, tokenizer, divergence, lora_r, **opt
     assert [len(batch) for batch in batches] == [5, 5, 1, 5]
     history = plain.train(model.eval(), ids, batches, divergence, 0.1, 1e-3, eps=1e-5, **options)
 
+    facts = json.loads((folder / "run.json").read_text())["facts"]
+    assert facts["scoring_path"] == ("plain" if model.config.model_type == "bloom" else "packed")
     steps = tiny.read_jsonl(folder / "metrics.jsonl")
     assert [step["loss"] for step in steps] == pytest.approx([loss for loss, _ in history], abs=1e-5)
     assert [step["grad_norm"] for step in steps] == pytest.approx([norm for _, norm in history], rel=1e-3)

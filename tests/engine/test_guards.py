@@ -7,21 +7,22 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from fdpo_ds import PreferenceEngine
+from fdpo_ds import PreferenceEngine, UserError
 from tests import tiny
 from tests.ranks import RankError, fdpo, on_ranks
 
 
-def _score_with_a_leak():
-    model = tiny.model()
-    # As a recurrent layer would, this carries state from one segment of the row into the next.
-    model.model.layers[0].register_forward_hook(lambda module, inputs, output: output.cumsum(1))
-    PreferenceEngine(model).score(tiny.random_pairs(4))
+def _step_above_the_rate():
+    engine, pairs = PreferenceEngine(tiny.model(), learning_rate=5e-7), tiny.random_pairs(2)
+    reference = engine.score(pairs)
+    engine.placement.deepspeed.basic_optimizer.param_groups[0]["lr"] = 1e-3
+    with pytest.raises(UserError, match=r"learning rate of 0\.001, above the 5e-07"):
+        engine.train_step(pairs, reference)
+    return torch.equal(engine.score(pairs), reference)
 
 
-def test_start_up_check_catches_a_model_that_packing_changes():
-    with pytest.raises(RankError, match="away from this model's own forward pass"):
-        on_ranks(1, _score_with_a_leak)
+def test_a_rate_above_the_one_asked_for_is_never_applied():
+    assert on_ranks(1, _step_above_the_rate) == [True]
 
 
 def _step_on_nan(placement, stage):

@@ -97,6 +97,7 @@ def _train_under_a_cap(gib):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize(("gib", "checkpoints"), [(6, True), (20, False)])
 def test_training_fits_itself_to_a_capped_gpu(gib, checkpoints):
     ((layers, steps),) = on_ranks(1, _train_under_a_cap, gib)

@@ -71,6 +71,9 @@ def test_cache_is_keyed_by_content(model_dir, data_file, tmp_path):
     (file,) = cached_passes()
     file.write_bytes(file.read_bytes()[:-5])
     assert score() == (1, first)
+    # Still a valid safetensors file.
+    file.write_bytes(file.read_bytes()[:-192] + bytes(32) + file.read_bytes()[-160:])
+    assert score() == (1, first)
     assert score(dtype="bfloat16")[0] == 2
     assert score(max_length=18)[0] == 3
     before = (copy / "model.safetensors").stat()
@@ -207,6 +210,7 @@ def _regrouping_noise_on_a_gpu(family):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_an_untrained_policy_is_not_displaced_on_a_gpu(family):
     ((noise, displaced),) = on_ranks(1, _regrouping_noise_on_a_gpu, family)

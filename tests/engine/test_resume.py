@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 from fdpo_ds import PreferenceEngine, cli
-from fdpo_ds.engine import checkpoints, reference
+from fdpo_ds.engine import checkpoints, saved_scores
 from tests import tiny
 from tests.ranks import RankError, fdpo, flags, on_ranks
 
@@ -43,7 +43,7 @@ def _with_fault(settings, owner, method, call, fault):
         return original(*args, **kwargs)
 
     setattr(owner, method, faulty)
-    reference.SAVE_SECONDS = 0
+    saved_scores.SAVE_SECONDS = 0
     cli.main(["train", *flags(**settings)])
 
 
@@ -175,7 +175,7 @@ PHASES = {
 
 def _killed_soon_after(phase, call, seconds, rank, settings):
     """The timer starts inside the work, or nearly every kill would land in start-up."""
-    reference.SAVE_SECONDS = 0
+    saved_scores.SAVE_SECONDS = 0
     original, calls = getattr(*PHASES[phase]), []
 
     def timed(*args):

@@ -1,7 +1,7 @@
 """The DeepSpeed internals that fdpo_ds relies on."""
 
-import deepspeed
 import torch
+from deepspeed.comm.torch import build_shm_op
 from transformers import AutoModelForCausalLM
 
 from fdpo_ds import PreferenceEngine, sharded_loading
@@ -12,7 +12,7 @@ from tests.ranks import on_ranks
 
 
 def _internals(folder):
-    knows_the_op = "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__
+    compiles_nothing = build_shm_op() is None
     with sharded_loading(None, torch.float32):
         model = AutoModelForCausalLM.from_pretrained(folder)
     weight = model.lm_head.weight
@@ -25,7 +25,7 @@ def _internals(folder):
     )
     later = AutoModelForCausalLM.from_pretrained(folder)
     engine = PreferenceEngine(model, dtype="float32")
-    return knows_the_op, at_load, zero.is_sharded(later), engine.placement.deepspeed.optimizer.loss_scale
+    return compiles_nothing, at_load, zero.is_sharded(later), engine.placement.deepspeed.optimizer.loss_scale
 
 
 def test_internals(model_dir):

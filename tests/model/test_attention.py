@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fdpo_ds import Pairs
 from fdpo_ds.data.pack import build_pack
 from fdpo_ds.model import attention
 from tests import tiny
@@ -25,13 +26,13 @@ def dense_attention(query, key, value, pack, scale, window, softcap=None):
     return (scores.softmax(-1) @ value).transpose(1, 2)
 
 
-def assert_matches_dense(device, dtype, tolerance, window, softcap=None, longest=24):
-    pack = build_pack(tiny.random_pairs(9, longest=longest), device)
+def assert_matches_dense(kernel, device, dtype, tolerance, window, softcap=None, longest=24, ids=None, dim=64):
+    pack = build_pack(Pairs.from_ids(ids or tiny.random_ids(9, longest=longest)), device)
     torch.manual_seed(0)
-    shapes = [(1, heads, len(pack.input_ids), 64) for heads in (6, 2, 2)]
+    shapes = [(1, heads, len(pack.input_ids), dim) for heads in (6, 2, 2)]
     inputs = [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
     actual, _ = attention.packed_attention(
-        None, *inputs, None, pack=pack, scaling=0.2, sliding_window=window, softcap=softcap
+        None, *inputs, None, pack=pack, kernel=kernel, scaling=0.2, sliding_window=window, softcap=softcap
     )
     expected = dense_attention(*inputs, pack, 0.2, window, softcap)
     upstream = torch.randn_like(actual)
@@ -43,13 +44,30 @@ def assert_matches_dense(device, dtype, tolerance, window, softcap=None, longest
 
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (4, None), (1000, None), (4, 1.5)])
 def test_segments(window, softcap):
-    assert_matches_dense(torch.device("cpu"), torch.float32, 1e-5, window, softcap)
+    assert_matches_dense("sdpa", torch.device("cpu"), torch.float32, 1e-5, window, softcap)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("window", "softcap"), [(None, None), (40, None), (40, 1.5)])
-def test_flash_attention(window, softcap):
-    assert_matches_dense(torch.device("cuda"), torch.bfloat16, 0.015, window, softcap, longest=400)
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize(
+    ("kernel", "softcap"), [("torch-varlen", None), ("flash-attn", None), ("flash-attn", 1.5), ("sdpa", 1.5)]
+)
+def test_on_cuda(kernel, softcap, window):
+    if kernel == "flash-attn":
+        pytest.importorskip("flash_attn")
+    assert_matches_dense(kernel, torch.device("cuda"), torch.bfloat16, 0.015, window, softcap, longest=400)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "window", "dim"),
+    [(torch.bfloat16, 0.015, None, 64), (torch.bfloat16, 0.015, 70, 256), (torch.float32, 1e-5, 40, 24)],
+)
+def test_capped_attention_kernel(dtype, tolerance, window, dim, monkeypatch):
+    monkeypatch.delattr(attention, "_one_segment")
+    # Segments of several blocks, of less than one, and of one token.
+    ids = [([1] * 150, [2] * 70, [3] * 2), ([4], [5] * 65, [6])]
+    assert_matches_dense("triton-attention", torch.device("cuda"), dtype, tolerance, window, 1.5, ids=ids, dim=dim)
 
 
 def documented_varlen(query, key, value, query_offsets, key_offsets, most_queries, most_keys, scale, window):
@@ -75,8 +93,7 @@ def test_cuda_kernels_get_the_arguments_they_document(kernel, window, monkeypatc
     def varlen(*args, scale, window_size, enable_gqa=False):
         return documented_varlen(*args, scale, window_size)
 
-    monkeypatch.setattr(attention, "attention_kernel", lambda *_: kernel)
     monkeypatch.delattr(attention, "_one_segment")
     monkeypatch.setattr(attention, "varlen_attn", varlen)
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash))
-    assert_matches_dense(torch.device("cpu"), torch.float32, 1e-5, window)
+    assert_matches_dense(kernel, torch.device("cpu"), torch.float32, 1e-5, window)

@@ -4,8 +4,10 @@ from collections import Counter
 import pytest
 import torch
 from scipy.stats import chisquare
+from transformers import AttentionInterface
 
 from fdpo_ds import UserError
+from fdpo_ds.model import decoding
 from fdpo_ds.model.decoding import decode
 from fdpo_ds.model.sampling import Draft, extend
 from tests import tiny
@@ -37,20 +39,40 @@ def plain_greedy(model, draft):
 
 
 @pytest.mark.parametrize("family", [*PACKED, *PLAIN, "gemma3"])
-def test_greedy_text_is_that_of_the_models_own_forward_pass(family):
+def test_greedy_text_is_that_of_the_models_own_forward_pass(family, monkeypatch):
+    if family not in PLAIN:
+        # Or a fault would go unseen, behind the fallback.
+        monkeypatch.delattr(decoding, "_decode_padded")
     model = tiny.gemma3_with_vision() if family == "gemma3" else tiny.model(family, **(PACKED | PLAIN)[family])
     model.generation_config.repetition_penalty = 5.0
     assert texts(model, drafts(), 4) == [plain_greedy(model, draft) for draft in drafts()]
 
 
+@pytest.mark.parametrize("fault", ["window", "cache"])
+def test_decoding_that_goes_wrong_is_replaced_before_any_answer(fault, monkeypatch, warnings_logged):
+    def attend(module, query, key, value, mask, **options):
+        if options["decoding"].pack is None and fault == "window":
+            options["sliding_window"] = None
+        value = value * 0 if options["decoding"].pack is None and fault == "cache" else value
+        return decoding._attention(module, query, key, value, mask, **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "fdpo_decoding", attend)
+    model = tiny.model("mistral", sliding_window=300)
+    assert texts(model, drafts(), 4) == [plain_greedy(model, draft) for draft in drafts()]
+    (line,) = warnings_logged
+    assert line.startswith("Packing is not used, because its log-probs are")
+    assert model.config.sliding_window == 300
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_an_adapter_and_a_cache_that_grows(device):
+def test_an_adapter_and_a_cache_that_grows(device, monkeypatch):
     model = tiny.with_lora(tiny.model()).to(device)
-    (long, short) = decoded = [Draft(0, [30, 40], 140), Draft(1, [50], 3)]
+    monkeypatch.setattr(decoding, "_GROWTH_TOKENS", 8)
+    (long, short) = decoded = [Draft(0, [30, 40], 20), Draft(1, [50], 3)]
     list(decode(model, decoded, {-1}))
     inputs = torch.tensor([long.prompt + long.tokens], device=device)
     assert model(inputs).logits[0, 1:-1].argmax(1).tolist() == long.tokens
-    assert (len(long.tokens), len(short.tokens)) == (140, 3)
+    assert (len(long.tokens), len(short.tokens)) == (20, 3)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,10 +6,12 @@ from fdpo_ds.data.pack import build_pack
 from fdpo_ds.model import head
 from fdpo_ds.model.cpu_bfloat16 import fast_products
 from fdpo_ds.model.families import FAMILIES, obstacle_to_packing
+from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.scorer import Scorer, pair_logps
+from fdpo_ds.model.selection import choose_kernels
+from fdpo_ds.model.settings import ScoringSettings
 from tests import plain, tiny
 
-CPU = torch.device("cpu")
 IDS = tiny.random_ids(7)
 LOCAL_AND_GLOBAL = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 PACKED = {
@@ -52,6 +54,13 @@ def gradients(model, logps):
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
 
+def scorer_of(model, dtype=torch.float32, is_packed=True):
+    """With every kernel that serves the model, none of which may fail."""
+    kernels = choose_kernels(model, model.device, dtype, ScoringSettings()) if is_packed else Kernels()
+    assert (kernels.is_packed, kernels.failed) == (is_packed, set())
+    return Scorer(model, dtype, kernels)
+
+
 def scored(scorer, ids=IDS, **options):
     pack = build_pack(Pairs.from_ids(ids), scorer.model.device)
     return pair_logps(scorer(pack, **options).logps, pack)
@@ -60,7 +69,7 @@ def scored(scorer, ids=IDS, **options):
 def assert_exact(model, is_packed=True, **options):
     expected = plain.logps(model, IDS)
     expected_gradients = gradients(model, expected)
-    actual = scored(Scorer(model, model.device, torch.float32, is_packed), **options)
+    actual = scored(scorer_of(model, is_packed=is_packed), **options)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-5)
     largest = max(gradient.abs().max() for gradient in expected_gradients.values())
     torch.testing.assert_close(gradients(model, actual), expected_gradients, atol=2e-5 * largest, rtol=1e-4)
@@ -119,7 +128,7 @@ def test_checkpointing_changes_nothing(layers):
 @pytest.mark.parametrize("layers", [0, 2])
 def test_dropout_is_pefts_and_only_in_training(layers):
     model = tiny.with_lora(tiny.model(attention_dropout=0.5), lora_dropout=0.3, target_modules=["q_proj", "v_proj"])
-    scorer = Scorer(model, CPU, torch.float32, is_packed=True)
+    scorer = scorer_of(model)
     # One sequence, so that both paths draw the same masks.
     ids = [(IDS[0][0], IDS[0][1], IDS[0][1])]
     without = scored(scorer, ids)
@@ -137,7 +146,7 @@ def test_dropout_is_pefts_and_only_in_training(layers):
 @torch.no_grad()
 def test_disabled_and_merged_adapters_are_honoured():
     model = tiny.with_lora(tiny.model())
-    scorer = Scorer(model, CPU, torch.float32, is_packed=True)
+    scorer = scorer_of(model)
     adapted = scored(scorer)
     with model.disable_adapter():
         torch.testing.assert_close(scored(scorer), plain.logps(tiny.model(), IDS))
@@ -148,7 +157,7 @@ def test_disabled_and_merged_adapters_are_honoured():
 def test_the_model_is_left_as_it_was():
     model = tiny.model()
     before = plain.logps(model, IDS)
-    scored(Scorer(model, CPU, torch.float32, is_packed=True), checkpointed_layers=2).sum().backward()
+    scored(scorer_of(model), checkpointed_layers=2).sum().backward()
     assert torch.equal(plain.logps(model, IDS), before)
     assert not any("forward" in vars(module) for module in model.modules())
 
@@ -166,7 +175,7 @@ def assert_bfloat16_is_as_close_as_the_models_own(model):
         parameter.grad, parameter.data = None, parameter.data.bfloat16()
     owns = outcome(plain.logps(model, IDS))
     with fast_products(model.device, torch.bfloat16):
-        ours = outcome(scored(Scorer(model, model.device, torch.bfloat16, is_packed=True)))
+        ours = outcome(scored(scorer_of(model, torch.bfloat16)))
     for truth, own, our in zip(truths, owns, ours, strict=True):
         assert (our - truth).norm() <= 2 * (own - truth).norm()
 

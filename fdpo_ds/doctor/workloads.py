@@ -1,7 +1,7 @@
 """Models of real shapes with random weights, and pairs of real lengths with random tokens. Needs no network."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,12 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.model.devices import visible_devices
+from fdpo_ds.model.hub_kernels import without_hub_kernels
+from fdpo_ds.model.loading import with_new_adapter
+from fdpo_ds.model.settings import LoraSettings
 
 MAX_LENGTH = 2048
 
@@ -24,8 +30,8 @@ class Lengths:
     response_spread: float
 
     def draw(self, rng: np.random.Generator, responses: int) -> tuple[int, list[int]]:
-        prompt = rng.gamma(self.prompt_spread**-2, self.prompt * self.prompt_spread**2)
-        prompt = int(np.clip(prompt, 4, MAX_LENGTH - 256))
+        drawn = rng.gamma(self.prompt_spread**-2, self.prompt * self.prompt_spread**2)
+        prompt = int(np.clip(drawn, 4, MAX_LENGTH - 256))
         lengths = rng.gamma(self.response_spread**-2, self.response * self.response_spread**2, responses)
         return prompt, np.clip(lengths.round(), 2, MAX_LENGTH - prompt).astype(int).tolist()
 
@@ -34,36 +40,50 @@ TLDR = Lengths(335, 0.27, 35.5, 0.2)
 ULTRAFEEDBACK = Lengths(164, 1.25, 285, 0.95)
 
 
-def _shape(
-    family: str, vocabulary: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, tied: bool
-) -> dict[str, Any]:
-    return {
-        "model_type": family,
-        "vocab_size": vocabulary,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "tie_word_embeddings": tied,
-    }
+@dataclass(frozen=True)
+class Workload:
+    shape: dict[str, Any]
+    lengths: Lengths
+
+    def with_layers(self, count: int) -> "Workload":
+        return replace(self, shape=self.shape | {"num_hidden_layers": count})
+
+    def model(self, device: torch.device, dtype: torch.dtype, lora: LoraSettings | None = None) -> Any:
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(**self.shape, bos_token_id=None, eos_token_id=0, pad_token_id=None)
+        with device, without_hub_kernels():
+            return with_new_adapter(AutoModelForCausalLM.from_config(config, dtype=dtype), lora)
+
+    def pairs(self, count: int) -> Pairs:
+        rng, ids = np.random.default_rng(0), []
+        for _ in range(count):
+            prompt, responses = self.lengths.draw(rng, 2)
+            tokens = [rng.integers(1, min(1000, self.shape["vocab_size"]), n).tolist() for n in (prompt, *responses)]
+            ids.append((tokens[0], tokens[1], tokens[2]))
+        return Pairs.from_ids(ids)
+
+
+def _workload(family: str, sizes: tuple[int, ...], lengths: Lengths, tied: bool, **others: Any) -> Workload:
+    names = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+    shape = dict(zip((*names, "num_key_value_heads"), sizes, strict=True))
+    return Workload({"model_type": family, "tie_word_embeddings": tied} | shape | others, lengths)
 
 
 WORKLOADS = {
-    "A": (_shape("llama", 128256, 4096, 14336, 32, 32, 8, tied=False), TLDR),  # Llama-3-8B
-    "B": (_shape("qwen2", 151936, 896, 4864, 24, 14, 2, tied=True), ULTRAFEEDBACK),  # Qwen2-0.5B
-    "small": (_shape("llama", 49152, 576, 1536, 30, 9, 3, tied=True), TLDR),  # SmolLM2-135M
+    "A": _workload("llama", (128256, 4096, 14336, 32, 32, 8), TLDR, tied=False),  # Llama-3-8B
+    "B": _workload("qwen2", (151936, 896, 4864, 24, 14, 2), ULTRAFEEDBACK, tied=True),  # Qwen2-0.5B
+    "qwen3": _workload("qwen3", (151936, 4096, 12288, 36, 32, 8), TLDR, tied=False, head_dim=128),  # Qwen3-8B
+    "gemma2": _workload("gemma2", (256000, 3584, 14336, 42, 16, 8), TLDR, tied=True, head_dim=256),  # Gemma-2-9B
+    "small": _workload("llama", (49152, 576, 1536, 30, 9, 3), TLDR, tied=True),  # SmolLM2-135M
     # B's depth with next to no arithmetic: what is left is the time that Python and DeepSpeed take.
-    "thin": (_shape("llama", 256, 16, 16, 24, 2, 1, tied=True), Lengths(4, 0.1, 3, 0.1)),
+    "thin": _workload("llama", (256, 16, 16, 24, 2, 1), Lengths(4, 0.1, 3, 0.1), tied=True),
+    "tiny": _workload("llama", (256, 64, 128, 2, 2, 1), Lengths(5, 0.2, 4, 0.2), tied=True),
 }
 
 
 def write_model(name: str, folder: Path) -> None:
-    shape, _ = WORKLOADS[name]
-    torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        config = AutoConfig.for_model(**shape, bos_token_id=None, eos_token_id=0, pad_token_id=None)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    shape = WORKLOADS[name].shape
+    WORKLOADS[name].model(visible_devices()[0], torch.bfloat16).save_pretrained(folder)
     torch.cuda.empty_cache()
     # One word a token, so that both trainers get exactly the drawn lengths.
     words = {"</s>": 0} | {f"w{token}": token for token in range(1, shape["vocab_size"])}
@@ -74,7 +94,7 @@ def write_model(name: str, folder: Path) -> None:
 
 def draw_records(name: str, count: int, comparisons: int = 1, long_every: int = 0) -> list[dict[str, str]]:
     """`comparisons` pairs share each prompt, among as few responses as allow that: six among four."""
-    shape, lengths = WORKLOADS[name]
+    shape, lengths = WORKLOADS[name].shape, WORKLOADS[name].lengths
     rng = np.random.default_rng(0)
     responses = next(n for n in range(2, comparisons + 2) if n * (n - 1) // 2 >= comparisons)
 

@@ -1,0 +1,1 @@
+"""`fdpo doctor`: whether this machine can train, and how fast."""

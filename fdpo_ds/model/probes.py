@@ -1,0 +1,243 @@
+"""Each kernel against its formula in float64, forward and backward, on random inputs of a model's real widths.
+
+These need no weights, so the kernels are known before a model loads, and a cached reference pass can be found.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+
+from fdpo_ds.data.pack import build_pack
+from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.model.attention import packed_attention
+from fdpo_ds.model.families import FAMILIES, causal_lm, decoder_layers
+from fdpo_ds.model.projections import MOST_FUSED_RANK
+
+_TOLERANCE = {torch.float32: 0.003, torch.bfloat16: 0.02}
+"""The relative error of an output or a gradient. float32's leaves room for TF32 matmuls."""
+_ROWS = 5
+_TILED_ROWS = 70
+_LONGEST_WINDOW = 8192
+
+
+class Mismatch(Exception):
+    """A piece of the fast path ran, and gave other numbers than it should."""
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What decides which kernels serve a model, and how they are compiled for it."""
+
+    device: torch.device
+    dtype: torch.dtype
+    hidden: int
+    mlp: int
+    heads: int
+    key_heads: int
+    head_dim: int
+    vocabulary: int
+    window: int | None = None
+    softcap: float | None = None
+    logit_softcap: float | None = None
+    has_llama_blocks: bool = False
+    has_swiglu: bool = False
+    adapted: tuple[tuple[int, int], ...] = ()
+    """The input and output widths of the layers that have LoRA."""
+    rank: int = 0
+    dropout: float = 0.0
+
+    @classmethod
+    def of(cls, model: Any, device: torch.device, dtype: torch.dtype) -> "Shapes":
+        """For a model of a packed family, with or without its weights."""
+        config = causal_lm(model).config.get_text_config()
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        modules = [module for layer in decoder_layers(model) for module in layer.modules()]
+        adapted = [module for module in modules if isinstance(module, LoraLinear)]
+        dropouts = [part.p for one in adapted for part in one.lora_dropout.values() if isinstance(part, nn.Dropout)]
+        has_llama_blocks = FAMILIES[causal_lm(model).config.model_type].llama_blocks
+        return cls(
+            device,
+            dtype,
+            hidden,
+            getattr(config, "intermediate_size", None) or 4 * hidden,
+            heads,
+            getattr(config, "num_key_value_heads", None) or heads,
+            getattr(config, "head_dim", None) or hidden // heads,
+            config.vocab_size,
+            window=getattr(config, "sliding_window", None) or None,
+            softcap=getattr(config, "attn_logit_softcapping", None),
+            logit_softcap=getattr(config, "final_logit_softcapping", None),
+            has_llama_blocks=has_llama_blocks,
+            has_swiglu=has_llama_blocks and config.hidden_act == "silu",
+            adapted=tuple(sorted({(module.in_features, module.out_features) for module in adapted})),
+            rank=max((rank for one in adapted for rank in one.r.values() if rank <= MOST_FUSED_RANK), default=0),
+            dropout=max(dropouts, default=0.0),
+        )
+
+    def random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype) * scale
+
+
+def _compare(shapes: Shapes, fast: Callable[..., Any], plain: Callable[..., Any], *inputs: Tensor) -> None:
+    """Both return a sequence of tensors."""
+    results: list[list[Tensor]] = []
+    upstream: list[Tensor] = []
+    for function, dtype in ((fast, shapes.dtype), (plain, torch.float64)):
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
+        # Copies, because some kernels write over their arguments.
+        outputs = function(*(leaf.clone() for leaf in leaves))
+        upstream = upstream or [shapes.random(*output.shape) for output in outputs]
+        values = [output.detach().clone() for output in outputs]
+        results.append([*values, *torch.autograd.grad(outputs, leaves, [g.to(dtype, copy=True) for g in upstream])])
+    _require_close(shapes, results[0], results[1], outputs=len(upstream))
+
+
+def _require_close(shapes: Shapes, ours: Sequence[Tensor], truths: Sequence[Tensor], outputs: int) -> None:
+    for index, (our, truth) in enumerate(zip(ours, truths, strict=True)):
+        error = ((our - truth).norm() / truth.norm()).item()
+        if not error <= _TOLERANCE[shapes.dtype]:
+            raise Mismatch(f"its {'output' if index < outputs else 'gradient'} is {error:.1%} off")
+
+
+def attention(kernel: str, shapes: Shapes) -> None:
+    """On sequences longer than the window. Only each segment's last rows are compared, which keeps that cheap."""
+    for window in dict.fromkeys([None, shapes.window and min(shapes.window, _LONGEST_WINDOW)]):
+        _attention_within(window, kernel, shapes)
+
+
+def _attention_within(window: int | None, kernel: str, shapes: Shapes) -> None:
+    ids = [([0] * ((window or 0) + _TILED_ROWS), [1] * 12, [2] * 3), ([3] * 2, [4] * 9, [5])]
+    pack = build_pack(Pairs.from_ids(ids), shapes.device)
+    # Scores reach the cap, or a kernel that ignored it would pass.
+    scale = (shapes.softcap or 1) ** 0.5 * 2 * shapes.head_dim**-0.5
+
+    def fast(*states: Tensor) -> list[Tensor]:
+        options = {"scaling": scale, "sliding_window": window, "softcap": shapes.softcap, "kernel": kernel}
+        output, _ = packed_attention(None, *(part.transpose(1, 2) for part in states), None, pack=pack, **options)  # type: ignore[arg-type]
+        return [torch.cat([segment[-_TILED_ROWS:] for segment in output[0].split(pack.query_lengths)])]
+
+    def plain(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        outputs = []
+        for queries, slots in zip(
+            query[0].split(pack.query_lengths), pack.key_index.split(pack.key_lengths), strict=True
+        ):
+            queries = queries[-_TILED_ROWS:].unflatten(1, (shapes.key_heads, -1))
+            scores = torch.einsum("qhgd,khd->hgqk", queries, key[0, slots]) * scale
+            scores = scores if shapes.softcap is None else shapes.softcap * (scores / shapes.softcap).tanh()
+            places = torch.arange(len(slots), device=shapes.device)
+            age = places[-len(queries) :, None] - places
+            weights = scores.where((age >= 0) & (age < (window or len(slots))), -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hgqk,khd->qhgd", weights, value[0, slots]).flatten(1, 2))
+        return [torch.cat(outputs)]
+
+    heads = shapes.heads, shapes.key_heads, shapes.key_heads
+    _compare(shapes, fast, plain, *(shapes.random(1, len(pack.input_ids), count, shapes.head_dim) for count in heads))
+
+
+def norm(shapes: Shapes) -> None:
+    from fdpo_ds.model.kernels import liger
+
+    def fast(x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Sequence[Tensor]:
+        return liger.add_rms_norm(SimpleNamespace(weight=weight, variance_epsilon=1e-5), x, residual)
+
+    def plain(x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Sequence[Tensor]:
+        total = x if residual is None else x + residual
+        return weight * total * (total.square().mean(-1, keepdim=True) + 1e-5).rsqrt(), total
+
+    inputs = shapes.random(_ROWS, shapes.hidden), shapes.random(shapes.hidden), shapes.random(_ROWS, shapes.hidden)
+    _compare(shapes, fast, plain, *inputs[:2])
+    _compare(shapes, fast, plain, *inputs)
+
+
+def rope(shapes: Shapes) -> None:
+    from fdpo_ds.model.kernels import liger
+
+    angles = shapes.random(1, _ROWS, shapes.head_dim // 2).repeat(1, 1, 2)
+    cos, sin = angles.cos(), angles.sin()
+
+    def plain(*states: Tensor) -> list[Tensor]:
+        halves = [part.chunk(2, -1) for part in states]
+        return [torch.cat([a, b], -1) * cos + torch.cat([-b, a], -1) * sin for a, b in halves]
+
+    states = [shapes.random(1, heads, _ROWS, shapes.head_dim) for heads in (shapes.heads, shapes.key_heads)]
+    _compare(shapes, lambda query, key: liger.rope(query, key, cos, sin), plain, *states)
+
+
+def swiglu(shapes: Shapes) -> None:
+    from fdpo_ds.model.kernels import liger
+
+    inputs = shapes.random(_ROWS, shapes.mlp), shapes.random(_ROWS, shapes.mlp)
+    _compare(shapes, lambda *both: [liger.swiglu(*both)], lambda gate, value: [gate * gate.sigmoid() * value], *inputs)
+
+
+def softmax(shapes: Shapes) -> None:
+    from fdpo_ds.model.kernels import liger
+
+    cap = shapes.logit_softcap
+    logits = shapes.random(_ROWS, shapes.vocabulary, scale=(cap or 8) / 4)
+    targets = torch.randint(shapes.vocabulary, (_ROWS,), device=shapes.device)
+    exact = logits.double().requires_grad_()
+    losses = nn.functional.cross_entropy(cap * (exact / cap).tanh() if cap else exact, targets, reduction="none")
+    truths = losses.detach(), losses.detach(), *torch.autograd.grad(losses.sum(), exact)
+    without_gradient, _ = liger.cross_entropy(logits.clone(), targets, cap, False)
+    _require_close(shapes, [without_gradient, *liger.cross_entropy(logits, targets, cap, True)], truths, outputs=2)
+
+
+def _dropout_factors(shapes: Shapes, dropout: Any, width: int) -> Tensor:
+    """What the forward kernel multiplies each input by, read through one-hot adapters."""
+    from fdpo_ds.model.kernels import lora
+
+    ones = torch.ones(_TILED_ROWS, width, device=shapes.device, dtype=shapes.dtype)
+    # Column j of a group of `rank` columns goes to narrow j. The mask does not depend on the values.
+    one_hots = torch.eye(-(-width // shapes.rank) * shapes.rank, width, device=shapes.device, dtype=shapes.dtype)
+    read = torch.cat([lora.dropped_down(ones, down, dropout) for down in one_hots.split(shapes.rank)], 1)
+    return (read[:, :width] != 0).double() / (1 - dropout.probability)
+
+
+def dropout(shapes: Shapes) -> None:
+    from fdpo_ds.model.kernels import lora
+
+    mask, width = lora.Dropout(1, shapes.dropout), min(shapes.hidden, 256)
+    factors = _dropout_factors(shapes, mask, width)
+    share, spread = float((factors == 0).double().mean()), (shapes.dropout / factors.numel()) ** 0.5
+    if abs(share - shapes.dropout) > 6 * spread + 2 / factors.numel():
+        raise Mismatch(f"it drops {share:.1%} of its inputs, not {shapes.dropout:.1%}")
+    x, down = shapes.random(_TILED_ROWS, width), shapes.random(shapes.rank, width)
+    upstream, grad_x = shapes.random(_TILED_ROWS, shapes.rank), torch.empty_like(x)
+    grad_downs = [lora.dropped_down_backward(x, down, mask, upstream, grad_x, adds) for adds in (False, True)]
+    dropped, exact = x * factors, upstream.double()
+    truths = dropped @ down.double().T, 2 * exact @ down.double() * factors, *[exact.T @ dropped] * 2
+    _require_close(shapes, [lora.dropped_down(x, down, mask), grad_x, *grad_downs], truths, outputs=1)
+
+
+def adapted_mlp(shapes: Shapes) -> None:
+    from fdpo_ds.model.kernels import liger, lora
+
+    fused, rank = partial(lora.AdaptedSwiGlu.apply, (2.0, 0.5), lora.Dropout()), shapes.rank
+
+    def plain(gate: Tensor, value: Tensor, narrow: Tensor, gate_up: Tensor, value_up: Tensor, down: Tensor) -> Any:
+        gate, value = gate + 2 * narrow[:, :rank] @ gate_up.T, value + 0.5 * narrow[:, rank:] @ value_up.T
+        hidden = gate * gate.sigmoid() * value
+        return hidden, hidden @ down.T
+
+    bases = [shapes.random(_TILED_ROWS, shapes.mlp) for _ in range(2)]
+    ups = [shapes.random(shapes.mlp, rank, scale=rank**-0.5) for _ in range(2)]
+    narrow, down = shapes.random(_TILED_ROWS, 2 * rank), shapes.random(rank, shapes.mlp, scale=rank**-0.5)
+    _compare(shapes, fused, plain, *bases, narrow, *ups, down)
+    if not torch.equal(fused(*bases, narrow, *map(torch.zeros_like, ups), down)[0], liger.swiglu(*bases)):
+        raise Mismatch("it rounds an adapter at zero differently from the reference model")
+
+
+def lora_first(shapes: Shapes) -> None:
+    """Log-ratios start at 0 only if a matmul rounds alike whether it writes its result or adds it to zeros."""
+    for inputs, outputs in shapes.adapted:
+        weight = shapes.random(outputs, inputs)
+        for x in (shapes.random(rows, inputs) for rows in (300, 4000)):
+            if not torch.equal(x.new_zeros(len(x), outputs).addmm_(x, weight.T, beta=2.0), x @ weight.T):
+                raise Mismatch("it rounds an adapter at zero differently from the reference model")

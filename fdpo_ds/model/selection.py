@@ -1,0 +1,144 @@
+"""Choosing the pieces of the fast path: those that serve a model, that the user allows, and that pass their checks."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from packaging.specifiers import SpecifierSet
+
+from fdpo_ds.errors import first_line
+from fdpo_ds.model import probes
+from fdpo_ds.model.families import obstacle_to_packing
+from fdpo_ds.model.kernels import Kernels
+from fdpo_ds.model.packages import TESTED_VERSIONS, installed_version
+from fdpo_ds.model.probes import Mismatch, Shapes
+from fdpo_ds.model.settings import ATTENTION_KERNELS, PACKING, ScoringSettings
+
+log = logging.getLogger(__name__)
+
+Agree = Callable[[str | None], str | None]
+"""Takes this rank's problem, if it has one, and returns the same problem of any rank on all ranks."""
+
+
+def alone(problem: str | None) -> str | None:
+    return problem
+
+
+@dataclass(frozen=True)
+class Piece:
+    serves: Callable[[Shapes], Any]
+    probe: Callable[[Shapes], None]
+    packages: tuple[str, ...] = ()
+    needs: str = PACKING
+    """It runs only beside this other piece."""
+
+
+def _takes_flash_attention(shapes: Shapes) -> bool:
+    is_ampere = torch.cuda.get_device_capability(shapes.device) >= (8, 0)
+    return is_ampere and shapes.dtype == torch.bfloat16 and shapes.head_dim % 8 == 0 and shapes.head_dim <= 256
+
+
+def _attention(name: str, serves: Callable[[Shapes], Any], *packages: str) -> Piece:
+    return Piece(
+        lambda shapes: _takes_flash_attention(shapes) and serves(shapes), partial(probes.attention, name), packages
+    )
+
+
+_LIGER = ("triton", "liger-kernel")
+PIECES = {
+    "flash-attn": _attention("flash-attn", lambda _: True, "flash-attn"),
+    "torch-varlen": _attention("torch-varlen", lambda shapes: shapes.softcap is None),
+    "triton-attention": _attention("triton-attention", lambda shapes: shapes.softcap, "triton"),
+    "liger-norm": Piece(lambda shapes: shapes.has_llama_blocks, probes.norm, _LIGER),
+    "liger-rope": Piece(lambda shapes: shapes.has_llama_blocks, probes.rope, _LIGER),
+    "liger-swiglu": Piece(lambda shapes: shapes.has_swiglu, probes.swiglu, _LIGER),
+    "liger-softmax": Piece(lambda _: True, probes.softmax, _LIGER),
+    "triton-mlp": Piece(lambda shapes: shapes.rank, probes.adapted_mlp, ("triton",), needs="liger-swiglu"),
+    "triton-dropout": Piece(lambda shapes: shapes.rank and shapes.dropout, probes.dropout, ("triton",)),
+    "lora-first": Piece(lambda shapes: shapes.adapted, probes.lora_first),
+}
+
+
+def problem_of(work: Callable[[], None]) -> str | None:
+    """Why `work` failed, in a few words. Running out of memory says nothing about a kernel, and is raised."""
+    try:
+        work()
+    except torch.OutOfMemoryError:
+        raise
+    except Mismatch as error:
+        return str(error)
+    except Exception as error:  # A compiler, a loader or a kernel can fail in any way.
+        return f"{type(error).__name__}: {first_line(error):.200}".rstrip(".")
+    return None
+
+
+@cache
+def probe(name: str, shapes: Shapes) -> str | None:
+    """What is wrong with one kernel on this machine, if anything."""
+
+    def run() -> None:
+        for package in PIECES[name].packages:
+            found, tested = installed_version(package), TESTED_VERSIONS[package]
+            if not (found and SpecifierSet(tested).contains(found, prereleases=True)):
+                raise Mismatch(f"{package} is {found or 'not installed'}. Run pip install '{package}{tested}'")
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([shapes.device]):
+            torch.manual_seed(0)
+            PIECES[name].probe(shapes)
+
+    return problem_of(run)
+
+
+def probe_all(shapes: Shapes, settings: ScoringSettings, agree: Agree = alone) -> dict[str, str | None]:
+    """Each kernel that would be used, with its problem if it has one."""
+    problems: dict[str, str | None] = {PACKING: None}
+    for name, piece in PIECES.items() if shapes.device.type == "cuda" else ():
+        # flash-attn is optional, so its absence is worth a word only if it was asked for.
+        is_absent = name == "flash-attn" and name not in settings.kernels and not installed_version(name)
+        is_wanted = settings.allows(name) and problems.get(piece.needs, "absent") is None and piece.serves(shapes)
+        if is_wanted and not agree("absent" if is_absent else None):
+            problems[name] = agree(probe(name, shapes))
+    return {name: problem for name, problem in problems.items() if name != PACKING}
+
+
+def choose_kernels(
+    model: Any, device: torch.device, dtype: torch.dtype, settings: ScoringSettings, agree: Agree = alone
+) -> Kernels:
+    """Needs no weights. `confirm` then holds the choice against the loaded model."""
+    if settings.scoring_path == "plain" or obstacle_to_packing(model):
+        return Kernels()
+    problems = probe_all(Shapes.of(model, device, dtype), settings, agree)
+    return _without(Kernels(frozenset([PACKING, *problems])), problems)
+
+
+def confirm(kernels: Kernels, objection: Callable[[Kernels], str | None]) -> Kernels:
+    """The most of `kernels` to which `objection` has none, down to the plain path."""
+    if not kernels.is_packed or not (problem := objection(kernels)):
+        return kernels
+    kept = frozenset([PACKING])
+    if problem := objection(Kernels(kept)) if kernels.names else problem:
+        log.warning("Packing is not used, because %s. The plain path takes over: it is exact, and slower.", problem)
+        return Kernels(failed=kernels.failed | kept)
+    problems = {}
+    for name in PIECES:
+        is_spare = name in ATTENTION_KERNELS and not kept.isdisjoint(ATTENTION_KERNELS)
+        if name in kernels and PIECES[name].needs in kept and not is_spare:
+            problems[name] = objection(Kernels(kept | {name}))
+            kept |= set() if problems[name] else {name}
+    return _without(Kernels(kept, kernels.failed), problems)
+
+
+def _without(kernels: Kernels, problems: dict[str, str | None]) -> Kernels:
+    """Says, in one line for each cause, what was dropped and what runs in its place."""
+    failed = {name for name, problem in problems.items() if problem}
+    left = Kernels(kernels.passed - failed, kernels.failed | failed)
+    by_cause = defaultdict(list)
+    for name in filter(failed.__contains__, problems):
+        by_cause[problems[name]].append(name)
+    for cause, names in by_cause.items():
+        instead = dict.fromkeys(left.attention if name in ATTENTION_KERNELS else "plain torch" for name in names)
+        log.warning("Using %s in place of %s: %s.", " and ".join(instead), ", ".join(names), cause)
+    return left

@@ -1,0 +1,116 @@
+"""A fast path that is wrong for a model is replaced on all ranks, and training goes on with the right numbers."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from fdpo_ds import PreferenceEngine, cli
+from fdpo_ds.model import attention, head
+from fdpo_ds.model.files import find_model
+from fdpo_ds.model.loading import load_model, outline_model
+from tests import plain, tiny
+from tests.model.test_scorer import PACKED
+from tests.ranks import flags, on_ranks
+
+
+def _with_broken_attention(fault, ranks_at_fault, settings):
+    def broken(module, query, key, value, mask, **options):
+        if fault == "exception":
+            raise TypeError("unexpected argument")
+        if fault == "window":
+            options["sliding_window"] = None
+        if fault == "gradient":
+            key = key.detach()
+        output, _ = attention.packed_attention(module, query, key, value, mask, **options)
+        # As a recurrent layer would, this carries state from one segment of the row into the next.
+        return output.cumsum(1) if fault == "leak" else output, None
+
+    if int(os.environ["RANK"]) in ranks_at_fault:
+        AttentionInterface.register(attention.IMPLEMENTATION, broken)
+    cli.main(["train", *flags(**settings)])
+
+
+@pytest.mark.parametrize(
+    ("fault", "ranks_at_fault", "placement", "dtype", "said"),
+    [
+        ("window", [0, 1], "gathered", "bfloat16", "its log-probs are"),
+        ("leak", [1], "sharded", "float32", "its log-probs are"),
+        ("gradient", [1], "gathered", "bfloat16", "its gradients of self_attn."),
+        ("gradient", [0, 1], "sharded", "float32", "its gradients of self_attn."),
+        ("exception", [0, 1], "sharded", "float32", "TypeError: unexpected argument"),
+    ],
+)
+def test_broken_packing_gives_the_plain_paths_run(fault, ranks_at_fault, placement, dtype, said, common, capsys):
+    common["model_name_or_path"] = tiny.save_model(Path("base"), "mistral", sliding_window=4096)
+    common |= {"report_to": "none", "learning_rate": 1e-3, "max_steps": 2, "track_pairs": 0}
+    common |= {"weight_placement": placement, "dtype": dtype}
+    on_ranks(2, _with_broken_attention, fault, ranks_at_fault, common | {"output_dir": "out"})
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "Packing is not used" in line]
+    assert said in line
+    on_ranks(2, _with_broken_attention, None, [], common | {"output_dir": "plain", "scoring_path": "plain"})
+    ours, theirs = (tiny.read_jsonl(f"{run}/metrics.jsonl") for run in ("out", "plain"))
+    for name in ("loss", "grad_norm", "logratios/chosen"):
+        assert [step[name] for step in ours] == [step[name] for step in theirs]
+    assert json.loads(Path("out/run.json").read_text())["facts"]["scoring_path"] == "plain"
+
+
+def _path_with_a_wrong_head_gradient():
+    cross_entropy = head._cross_entropy
+    head._cross_entropy = lambda *args: (lambda losses, gradient: (losses, 1.5 * gradient))(*cross_entropy(*args))
+    engine = PreferenceEngine(tiny.with_lora(tiny.model()), dtype="bfloat16")
+    with torch.inference_mode():
+        engine.score(tiny.random_pairs(3))
+    return engine.facts()["scoring_path"]
+
+
+def test_an_engine_checks_gradients_before_it_scores_its_own_reference():
+    assert on_ranks(1, _path_with_a_wrong_head_gradient) == ["plain"]
+
+
+def _families_that_leave_the_packed_path():
+    left = []
+    for family, shape in PACKED.items():
+        for model in (tiny.model(family, **shape), tiny.with_lora(tiny.model(family, **shape))):
+            engine = PreferenceEngine(model, dtype="bfloat16")
+            engine.check(tiny.random_pairs(4))
+            left += [] if engine.kernels.is_packed else [family]
+            engine.close()
+    return left
+
+
+def test_rounding_alone_is_not_taken_for_a_fault():
+    assert on_ranks(1, _families_that_leave_the_packed_path) == [[]]
+
+
+def _gradient_norm_of_a_model_with_hub_kernels(folder):
+    class WithoutBackward(torch.nn.Module):
+        def forward(self, hidden_states):
+            return type(self).forward(self, hidden_states).detach()
+
+    model = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
+    # What transformers leaves behind when it loads a model onto a GPU.
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.forward, module._kernel_repo = WithoutBackward.forward.__get__(module), object()
+    model._use_kernels = True
+    model.config._attn_implementation = "flash_attention_2"
+    engine, pairs = PreferenceEngine(model, scoring_path="plain"), tiny.random_pairs(5)
+    return engine.train_step(pairs, engine.score(pairs))["grad_norm"]
+
+
+def test_hub_kernels_are_taken_out_of_a_model_that_a_user_loaded(model_dir):
+    ((_, norm),) = plain.train(tiny.model(), tiny.random_ids(5), [range(5)], "squaredpo", 0.01, 0)
+    assert on_ranks(1, _gradient_norm_of_a_model_with_hub_kernels, model_dir) == [pytest.approx(norm, rel=1e-4)]
+
+
+def test_a_models_config_cannot_ask_for_a_hub_kernel(tmp_path):
+    file = tiny.save_model(tmp_path / "base") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"attn_implementation": "kernels-community/flash-attn2"}))
+    files = find_model(str(file.parent))
+    assert {
+        model.config._attn_implementation for model in (outline_model(files), load_model(files, torch.float32))
+    } == {"sdpa"}
