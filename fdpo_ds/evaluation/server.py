@@ -22,6 +22,7 @@ _TOP_LOGPROBS = 5
 _TRIES_IF_MALFORMED = 3
 _MOST_FAILURES_IN_A_ROW = 8
 _SECONDS_AFTER_CTRL_C = 1
+_SIGNS_OF_CUT = ("length", "model_length", "max_tokens")
 _SIGNS_OF_LIFE = (REFUSED, "HTTP 400", "HTTP 413", "HTTP 422")
 _SIGNS_OF_REFUSAL = {
     "logprobs": r"log_?probs",
@@ -138,7 +139,9 @@ class ServedModel(Responder):
         top_logps: dict[str, float] = {}
         if isinstance(prompt[0], dict):
             choice = (await client.chat.completions.create(messages=prompt, **body)).choices[0]
-            text, is_refusal = _text_of(choice.message.to_dict(warnings=False)), bool(choice.message.refusal)
+            # Gemini sends no message if the limit was spent on thinking.
+            message = {} if _is_cut(choice) and not choice.message else choice.message.to_dict(warnings=False)
+            text, is_refusal = _text_of(message), bool(message.get("refusal"))
             for token in choice.logprobs.content[0].top_logprobs if choice.logprobs and choice.logprobs.content else ():
                 top_logps.setdefault(without_key(token.token), float(token.logprob))
         else:
@@ -148,7 +151,7 @@ class ServedModel(Responder):
             raise ValueError("not a whole reply")
         failure = REFUSED if is_refusal or choice.finish_reason == "content_filter" else None
         left_out = sorted({*refused, *["token limit"] * (request.max_tokens is None)})
-        return Reply(without_key(text), choice.finish_reason == "length", top_logps, left_out, failure)
+        return Reply(without_key(text), _is_cut(choice), top_logps, left_out, failure)
 
 
 class ServedPolicy(ServedModel):
@@ -183,7 +186,15 @@ def sampling_left_to_server(replies: list[Reply]) -> set[str]:
     return refused & _NEUTRAL_SAMPLING.keys() - ({*_NEUTRAL_CONFIG, "repeat_penalty"} if took_config else set())
 
 
+def _is_cut(choice: Any) -> bool:
+    return str(choice.finish_reason).lower() in _SIGNS_OF_CUT
+
+
 def _text_of(message: dict[str, Any]) -> str:
     """As the model wrote it, where the server has parsed out its thinking and its tool calls."""
     thought, content = message.get("reasoning_content") or message.get("reasoning") or "", message.get("content") or ""
+    if isinstance(content, list):
+        # Mistral's reasoning models reply in parts, and their thinking is in parts again.
+        thought += "".join(piece.get("text", "") for part in content for piece in part.get("thinking", ()))
+        content = "".join(part["text"] for part in content if part["type"] == "text")
     return with_thinking(thought, readable(turn("assistant", content) | {"tool_calls": message.get("tool_calls")}))

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 _MARKUP = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
+    "<thought>": "</thought>",  # EXAONE Deep, Gemini's API
+    "◁think▷": "◁/think▷",  # Kimi-VL
     "<seed:think>": "</seed:think>",
     "[THINK]": "[/THINK]",  # Mistral
     "<|START_THINKING|>": "<|END_THINKING|>",  # Command

@@ -18,7 +18,8 @@ _NAMED = r"(?i:(?:response|answer|output|option|model|assistant) )?(?P<label>LAB
 _BRACKETED = r"(?:\[\[|\\boxed\{(?:\\text\{)?|<(?:verdict|answer|winner)>)\s*(?P<label>LABEL)\s*(?:\]\]|\}|</)"
 _VERDICT = r"(?:verdict|answer|winner|choice|decision|better|best|preferred)(?: \w+)?"
 _DECLARED = rf"(?i:{_VERDICT}(?: is)? ?:)\s*{_NAMED}(?= *(?:[.,!\n]|\Z))"
-_END_OF_CLAIM = r"(?=,| (?:because|since|than|overall|here)\b|\Z)"
+_END_OF_CLAIM = r"(?=,| (?:because|since|overall|here|than(?! (?:\w+ ){1,2}(?:in|at|on|regarding) ))\b|\Z)"
+"""Being better in one respect is no verdict."""
 _CONCLUSIONS = (
     rf"(?i:{_VERDICT} is|prefer|choose|pick) {_NAMED}{_END_OF_CLAIM}",
     rf"{_NAMED} (?i:wins|is (?:the |much |clearly |slightly )*(?:better|best|winner|preferred)"
@@ -92,7 +93,8 @@ def read_choice(request: Request, reply: Reply, reading: Reading) -> Judgment:
         # A server that hides the thinking may still give the log-probs of its first token.
         likeliest = max(reply.top_logps, key=reply.top_logps.__getitem__, default="").strip(" ▁Ġ")
         is_direct = reading.asks_for_label and (reading.is_prompt_seen or (bool(said) and not reply.is_cut))
-        use_odds = (is_label and likeliest in labels) if verdict else is_direct
+        # In a longer reply, the first token is the start of the reasons.
+        use_odds = (is_label and likeliest in labels) if verdict else is_direct and len(said.split()) <= 1
     if odds and use_odds:
         return Judgment(odds.first_share, None, _mode("log-probs", reply), reply)
     if verdict:

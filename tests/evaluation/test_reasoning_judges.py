@@ -12,7 +12,7 @@ from fdpo_ds.evaluation.replies import Reply, Request
 from fdpo_ds.evaluation.verdicts import Reading, read_choice
 from fdpo_ds.storage import hash_values
 from tests.evaluation.scripted import TEMPLATE, scripted_model
-from tests.evaluation.service import said
+from tests.evaluation.service import Raw, said
 from tests.evaluation.test_judge import PROMPTS, judge
 from tests.evaluation.test_thinking import OPENING
 
@@ -58,6 +58,9 @@ def store_as_released(service, max_tokens, labels, *replies):
         ("Both are fine. The better response is A.", "A"),
         ("<think>B? No.</think>A", "A"),
         ("A is better in style. The other gets the facts right.", None),
+        ("Response A is better than Response B in style. The other gets the facts right.", None),
+        ("<thought>Verdict: A\n</thought>B", "B"),
+        ("◁think▷[[A]]?◁/think▷B", "B"),
         ("A is better. But is it?", None),
         ("A:\nlong.\nB:\nshort.", None),
         ("A. It is long.\nB. It is short.", None),
@@ -80,6 +83,26 @@ def test_a_served_judge_may_reason_and_is_paid_once(text, service):
     service.requests.clear()
     assert values(judge(service)) == values(judge(service, judge_max_tokens=50)) == [0] * 4
     assert [request.get("max_tokens") for request in service.requests] == [1, None, None, None, None]
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_the_first_token_of_reasons_is_no_verdict(is_cut):
+    reply = Reply("A close call. The second has fewer errors.", is_cut, {"A": -0.1, "B": -9})
+    assert read_choice(Request("", 50, 0, labels=("A", "B")), reply, Reading(is_prompt_seen=True)).value is None
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        Raw(200, {"choices": [{"finish_reason": "length"}]}),
+        said("", finish_reason="MAX_TOKENS"),
+        said([{"type": "thinking", "thinking": [{"type": "text", "text": "A"}]}], finish_reason="model_length"),
+    ],
+)
+def test_thinking_is_seen_however_a_service_reports_it(cut, service):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "[[A]]?"}]}
+    service.reply = lambda request: cut if "max_tokens" in request else said([thought, {"type": "text", "text": "B"}])
+    assert (values(judge(service)), len(service.requests)) == ([0] * 4, 5)
 
 
 def test_a_prompt_of_the_users_is_answered_in_full(service):
