@@ -19,6 +19,7 @@ _DAMAGED = "Restore it, or download the model again."
 
 
 class _AdapterConfig(BaseModel):
+    peft_type: str
     base_model_name_or_path: str | None = None
     revision: str | None = None
 
@@ -63,6 +64,8 @@ class ModelFiles:
                 safe_open(self.base / name, "numpy")
             except (OSError, SafetensorError) as error:
                 raise self.failure("weights", error) from None
+        if self.adapter and not any(self.adapter.glob("adapter_model.*")):
+            raise UserError(f"{self.adapter} lacks adapter_model.safetensors. {_DAMAGED}")
         self.check_base()
 
     def load_tokenizer(self) -> Any:
@@ -74,8 +77,8 @@ class ModelFiles:
             tokenizer = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=self.settings.trust_remote_code, mistral_format=False
             )
-        except (OSError, ValueError) as error:
-            raise self.failure("tokenizer", error) from None
+        except Exception as error:  # A damaged file fails in whichever way its parser does.
+            raise self.failure("tokenizer", error, folder == self.adapter) from None
         # Without its files, transformers makes a tokenizer that knows only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise UserError(f"{self.base_name} has no tokenizer files. Save the tokenizer into the model's folder.")
@@ -86,10 +89,11 @@ class ModelFiles:
                 raise UserError(f"Cannot read --chat_template_path {template}: {first_line(error)}") from None
         return tokenizer
 
-    def failure(self, part: str, error: Exception) -> UserError:
+    def failure(self, part: str, error: Exception, is_of_adapter: bool = False) -> UserError:
+        name = self.adapter if is_of_adapter else self.base_name
         if "trust_remote_code" in str(error):
-            return UserError(f"{self.base_name} needs its own Python code. If you trust it, pass --trust_remote_code.")
-        return UserError(f"Cannot load the {part} of {self.base_name}: {first_line(error)}")
+            return UserError(f"{name} needs its own Python code. If you trust it, pass --trust_remote_code.")
+        return UserError(f"Cannot load the {part} of {name}: {first_line(error)}")
 
     @property
     def has_tokenizer(self) -> bool:
@@ -112,6 +116,7 @@ def find_model(name: str, settings: ModelSettings | None = None, with_weights: b
     if not (folder / "config.json").exists():
         hint = f" Did you mean {folder / 'final'}?" if (folder / "final").exists() else ""
         raise UserError(f"{name} holds no config.json or adapter_config.json, so it is not a model.{hint}")
+    read_stored(folder / "config.json", dict[str, Any], _DAMAGED)
     return ModelFiles(
         str(folder) if Path(name).expanduser().is_dir() else name,
         folder,

@@ -20,6 +20,7 @@ def _checked_as(schema: type[_Strict], may_be_empty: bool = False) -> AfterValid
 
 class _Settings(_Strict):
     model_name_or_path: str
+    ref_model_name_or_path: str | None
     dataset_name: list[str]
     dataset_train_split: str
     dataset_test_split: str | None
@@ -37,6 +38,7 @@ class _Facts(_Strict):
     total_steps: PositiveInt
     steps_per_epoch: PositiveInt
     generator_argmin: float | None
+    reference_fingerprint: str
     reference_is_initial_model: bool
     train_pairs: PositiveInt
     train_fingerprint: str

@@ -137,7 +137,7 @@ class RunRecords:
         """No side record is worth the model, so a failure in here is only a warning."""
         try:
             yield
-        except (OSError, UserError) as error:
+        except Exception as error:
             self._bar.write(f"The run goes on without {what}: {first_line(error)}")
 
     def write_snapshot(self, role: str, labels: list[str], snapshot: Snapshot) -> None:

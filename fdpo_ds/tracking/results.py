@@ -91,7 +91,7 @@ class Result:
 
     def file_under(self, run: Path) -> None:
         file, text = run / FOLDER / f"step-{self.step}" / f"{self.key}.json", as_text(self.as_json())
-        if not file.exists() or file.read_text() != text:
+        if not file.exists() or file.read_bytes() != text.encode():
             with atomically(file) as draft:
                 draft.write_text(text)
 

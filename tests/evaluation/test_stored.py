@@ -35,6 +35,15 @@ def test_a_damaged_result_is_named(change, message):
         results_in(Path())
 
 
+def test_a_damaged_result_is_replaced_by_a_new_one():
+    Path("results.json").write_text(json.dumps(RELEASED))
+    (result := Result.read(Path("results.json"))).file_under(Path("run"))
+    (file,) = Path("run").rglob("*.json")
+    file.write_bytes(b"\xff\0")
+    result.file_under(Path("run"))
+    assert Result.read(file) == result
+
+
 def test_damaged_lines_of_a_store_cost_only_their_own_replies():
     request, reply = Request("Why?", 1, 0), Reply("A", top_logps={"A": 0, "B": -float("inf")})
     Store(Path("store")).add(request, reply)

@@ -99,6 +99,7 @@ def test_no_side_record_keeps_the_model_from_being_saved(common, capsys):
     Path("out/evaluations/step-3/validation.json").write_text("{}")
     for file in [Path("out/skipped.jsonl"), *Path("out").glob("*logratios/*.parquet")]:
         file.write_bytes(file.read_bytes()[5:])
+    Path("out/step_logratios/from-step-000000001 copy.parquet").touch()
     Path("out/most_displaced.jsonl").unlink()
     Path("out/most_displaced.jsonl").mkdir()
     fdpo("train", **common)
