@@ -30,12 +30,15 @@ def _json_lines(file: Path) -> Records:
             # Each of several joined files can start with a byte order mark.
             if text := line.removeprefix("\ufeff").rstrip():
                 try:
-                    yield f"line {number}", json.loads(text)
+                    record = json.loads(text)
                 except json.JSONDecodeError as error:
                     raise UserError(
                         f"{file}, line {number}: not valid JSON ({error.msg}, column {error.colno}). "
                         f"Each line must hold one whole object. {_FROM_PANDAS}"
                     ) from None
+                if number == 1 and _is_whole_table(record):
+                    raise UserError(f"{file}, line 1: this object is a whole table, not a row. {_FROM_PANDAS}")
+                yield f"line {number}", record
 
 
 def _json(file: Path) -> Records:
@@ -43,10 +46,7 @@ def _json(file: Path) -> Records:
         # `datasets` writes JSON Lines under the name .json.
         is_array = stream.read(4096).lstrip().startswith("[")
     if not is_array:
-        for place, record in _json_lines(file):
-            if _is_whole_table(record):
-                raise UserError(f"{file}, {place}: this object is a whole table, not a row. {_FROM_PANDAS}")
-            yield place, record
+        yield from _json_lines(file)
         return
     with _open_text(file) as stream:
         yield from _numbered(json.load(stream))

@@ -110,7 +110,7 @@ def _columns_with_messages(row: Row, settings: LayoutSettings) -> list[str]:
     named = list(map(column_key, settings.prompt_columns))
     joined = named if len(named) > 1 else ["input"] * row.has("instruction")
     responses = {column_key(name) for name in named_columns(settings)} - {*named}
-    return [name for name in row.left if name in (*_PROMPTS, *named) and name not in (*joined, *responses)]
+    return [name for name in row.left if name in (*_PROMPTS, *_SYSTEM, *named) and name not in (*joined, *responses)]
 
 
 def _take_responses(row: Row, settings: LayoutSettings) -> tuple[str | None, Any, Any]:

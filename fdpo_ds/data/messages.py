@@ -14,6 +14,8 @@ Messages = list[dict[str, Any]]
 _ROLES = {name: name for name in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "function_call": "assistant"}
 _ROLES |= {"observation": "tool", "function": "tool", "ipython": "tool"}
+_ARGUMENTS = ("arguments", "args", "parameters", "input")
+"""As OpenAI, LangChain, Llama and Anthropic name them. Templates read the first, and pass over the others."""
 
 
 def turn(role: str, content: str) -> dict[str, Any]:
@@ -58,10 +60,19 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
 def _calls(value: Any, column: str) -> list[dict[str, Any]]:
     calls = list(map(_filled, _objects(value, f"a tool call in {column}")))
     for function in (call.get("function", call) for call in calls):
+        key = next((key for key in _ARGUMENTS if function.get(key) not in (None, "")), None)
+        # Popping "arguments" itself would change the order of the keys, which some templates print.
+        arguments = {} if key is None else function[key] if key == "arguments" else function.pop(key)
         # OpenAI stores arguments as JSON text, and most templates expect the object.
-        with suppress(KeyError, TypeError, ValueError):
-            function["arguments"] = json.loads(function["arguments"])
+        with suppress(TypeError, ValueError):
+            arguments = json.loads(arguments)
+        function["arguments"] = arguments
     return calls
+
+
+def _name_and_arguments(call: dict[str, Any]) -> tuple[Any, Any]:
+    function = call.get("function", call)
+    return function.get("name"), function["arguments"]
 
 
 def _message(item: dict[str, Any], column: str) -> dict[str, Any]:
@@ -77,10 +88,14 @@ def _message(item: dict[str, Any], column: str) -> dict[str, Any]:
         if thoughts := [part for part in content if _kind(part) in ("reasoning", "thinking")]:
             item["reasoning_content"] = _text([part.get(part["type"]) or _said(part) for part in thoughts], column)
         content = [part for part in content if _kind(part) not in ("tool_call", "reasoning", "thinking")]
-    calls = _calls(item.pop("tool_calls", None) or None, column) or [
+    calls = _calls(item.pop("tool_calls", None) or None, column)
+    # Some clients write a call in both fields.
+    listed = list(map(_name_and_arguments, calls))
+    calls += [
         call if "function" in call else {"type": "function", "function": call}
         for function in functions
         for call in _calls(function or None, column)
+        if _name_and_arguments(call) not in listed
     ]
     if content is None and not calls:
         raise UserError(f"{column} has a message with no content.")

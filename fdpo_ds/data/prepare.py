@@ -31,7 +31,7 @@ from fdpo_ds.storage import atomically, hash_files, hash_values
 
 log = logging.getLogger(__name__)
 
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 """Raise it whenever the same rows would give other tokens."""
 _CACHED_FILES = ("tokens.bin", "index.npy", "account.json")
 _BATCH_ROWS = 1024

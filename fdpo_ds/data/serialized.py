@@ -9,11 +9,13 @@ from typing import Any
 
 from fdpo_ds.errors import UserError
 
-_STRUCTURE = re.compile(r"""\s*(\[\s*["']?)?\s*\{""")
-_FIRST_KEY = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value|name|messages)["']\s*:""")
+_STRUCTURE = re.compile(r"""\s*+"?(\[\s*+["']?)?\s*+\{""")
+_FIRST_KEY = re.compile(r"""\s*(\[\s*\{|\{\s*["'](role|content|from|value|name|messages)["']\s*:)""")
 _ROLE = "(?i:system|developer|user|human|assistant|gpt|bot|model|function_call)"
 _SPEAKER = re.compile(rf"""["'](role|from)\\?["']\s*:\s*\\?["']{_ROLE}\\?["']""")
 _SAID = re.compile(r"""["'](content|value|tool_calls|function_call)\\?["']\s*:""")
+_SAID_IN_A_LIST = re.compile(r"""\s*\[.*?["'](text|parts)["']\s*:""", re.DOTALL)
+"""Other chat formats. They cannot be read, but must not pass for text either."""
 
 
 def parsed(value: Any, what: str) -> Any:
@@ -29,7 +31,9 @@ def parsed(value: Any, what: str) -> Any:
 
 
 def looks_like_messages(value: Any) -> bool:
-    return isinstance(value, str) and bool(_STRUCTURE.match(value) and _SPEAKER.search(value) and _SAID.search(value))
+    if not (isinstance(value, str) and _STRUCTURE.match(value) and _SPEAKER.search(value)):
+        return False
+    return bool(_SAID.search(value) or _SAID_IN_A_LIST.match(value))
 
 
 def decoded(value: Any, column: str) -> Any:
@@ -45,6 +49,10 @@ def decoded(value: Any, column: str) -> Any:
             f"{column} looks like messages saved as text, but is not valid JSON. Save them with json.dumps. "
             "If the text is meant as it stands, make it the content of a message."
         ) from None
+    if isinstance(found, str):
+        # Saved as text twice over.
+        messages = decoded(found, column)
+        return value if messages is found else messages
     turns = found.get("messages", found) if isinstance(found, Mapping) else found
     are_messages = all(
         looks_like_messages(item) or (isinstance(item, Mapping) and ("role" in item or "from" in item))
@@ -54,8 +62,11 @@ def decoded(value: Any, column: str) -> Any:
 
 
 def _are_broken_messages(text: str) -> bool:
-    """As opposed to a text that starts by quoting some JSON."""
+    """As opposed to a text that starts by quoting some, as JSON or as Python prints them."""
     with suppress(ValueError):
         json.JSONDecoder().raw_decode(text.lstrip())
+        return False
+    with suppress(UserError):
+        parsed(text[: max(map(text.rfind, "]}")) + 1] or text, "")
         return False
     return bool(_FIRST_KEY.match(text))

@@ -77,11 +77,14 @@ class _Table:
             return True
         read = [name for name, column in zip(names, own, strict=False) if column in self.columns and name]
         in_header = len(set(read) & set(own))
-        if len(set(read)) > 1 and (2 * in_header > len(read) or all(name in self.columns for name in read)):
-            raise UserError(
-                "this is a second header, with other columns or another order. "
-                "Give the joined files to --dataset_name one by one."
-            )
+        first_known = next((column for column in own if column in self.columns), None)
+        starts_alike = read[:1] == [first_known] and all(name.isidentifier() for name in read)
+        is_known = 2 * in_header > len(read) or all(name in self.columns for name in read)
+        way_out = "Give the joined files to --dataset_name one by one."
+        if len(set(read)) > 1 and (starts_alike or is_known):
+            raise UserError(f"this is a second header, with other columns or another order. {way_out}")
+        if values[0].startswith("\ufeff"):
+            raise UserError(f"a byte order mark starts another file here, without the same header. {way_out}")
         return False
 
     def check(self, values: list[str], lines: list[str], place: str) -> None:

@@ -16,6 +16,8 @@ _TRIAL_TOOL = {
     "description": "A trial.",
     "parameters": {"type": "object", "properties": {_DETAIL: {"type": "string", "description": "Any."}}},
 }
+_OTHER_SCHEMA_KEYS = ("input_schema", "inputSchema")
+"""Anthropic's and MCP's names for a tool's parameters."""
 _TRIAL_CALL = {"name": PROBE, "arguments": {_DETAIL: "any"}}
 
 
@@ -34,6 +36,13 @@ def _bare(item: Item) -> Item:
     return item.get("function", item) | ({"id": item["id"]} if "id" in item else {})
 
 
+def _with_parameters(tool: Item) -> Item:
+    function = tool.get("function", tool)
+    if "parameters" not in function:
+        function = {"parameters" if key in _OTHER_SCHEMA_KEYS else key: value for key, value in function.items()}
+    return tool | {"function": function} if "function" in tool else function
+
+
 def _with_text_arguments(call: Item) -> Item:
     arguments = _bare(call).get("arguments", {})
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
@@ -50,7 +59,8 @@ class ToolSpelling:
     def arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if not arguments.get("tools"):
             return arguments
-        return arguments | {"tools": [self._spelled(tool, is_call=False) for tool in arguments["tools"]]}
+        tools = map(_with_parameters, arguments["tools"])
+        return arguments | {"tools": [self._spelled(tool, is_call=False) for tool in tools]}
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         if "tool_calls" not in message:

@@ -277,6 +277,9 @@ def test_unusable_rows(record, settings, reason):
         ({"prompt": "?", "chosen_response": "a", "rejected_response": "b", **SIDES}, {}, "both chosen/rejected and"),
         ({"prompt": "?", "Prompt": "!", **SIDES}, {}, "same name"),
         ({"chosen": json.dumps([ASK, GOOD])[:-3], "rejected": json.dumps([ASK, BAD])}, {}, "chosen .* not valid JSON"),
+        ({"prompt": "[{'refusal': None, 'role': 'user', 'content': 'a'}\n {}]", **SIDES}, {}, "not valid JSON"),
+        ({"prompt": json.dumps([{"role": "user", "parts": [{"text": "?"}]}]), **SIDES}, {}, "no content"),
+        ({"prompt": "?", "system": json.dumps([SYSTEM]), **SIDES}, {}, "system must be text"),
         ({"prompt": None, **SIDES}, {}, "prompt has no value"),
         ({"prompt": "?", "chosen": 1, "rejected": 0}, {}, "chosen must be text"),
         ({"prompt": [say("user", [{"type": "image"}])], **SIDES}, {}, "not text"),
@@ -288,3 +291,25 @@ def test_unusable_rows(record, settings, reason):
 def test_unknown_and_ambiguous_rows_are_errors(record, settings, message):
     with pytest.raises(UserError, match=message):
         read(record, **settings)
+
+
+def test_messages_saved_as_text_twice():
+    record = {"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]}
+    assert read({name: json.dumps(json.dumps(value)) for name, value in record.items()}) == ([ASK], GOOD, BAD)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [f"{ASK} Convert this to JSON.", f"{[ASK]}\nWho speaks?", '[{"name": "Ann", "role": "user"}]', " " * 10**6 + "?"],
+    ids=["quotes a message", "quotes a list", "other JSON", "long white space"],
+)
+def test_text_that_only_resembles_messages(prompt):
+    assert read({"prompt": prompt, **SIDES})[0] == prompt
+
+
+def test_a_call_in_each_field_is_kept_once():
+    add, sub = ({"name": name, "arguments": {"a": 2}} for name in ("add", "sub"))
+    for older, right in [(add | {"arguments": '{"a": 2}'}, [add]), (sub, [add, sub])]:
+        reply = GOOD | {"tool_calls": [{"function": add}], "function_call": older}
+        calls = read({"prompt": [ASK], "chosen": [reply], "rejected": [BAD]})[1]["tool_calls"]
+        assert [call["function"] for call in calls] == right

@@ -115,3 +115,16 @@ def test_the_scored_text(name, scene, scored):
 
 def test_deepseek_gets_its_arguments_as_json_text():
     assert '```json\n{"n": 47}\n```' in tokenized("deepseekv3_v2", [ASK], CALL)[1]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "qwen3", "gptoss"])
+def test_other_names_for_arguments_and_parameters(name):
+    def scored(**function):
+        return tokenized(name, [ASK], CALL | {"tool_calls": [{"name": "plus"} | function]})
+
+    assert "47" in scored(arguments={"n": 47})[1]
+    for key in ("args", "parameters", "input"):
+        assert scored(**{key: {"n": 47}}) == scored(arguments={"n": 47})
+    assert scored() == scored(arguments="") == scored(arguments=None) == scored(arguments={})
+    schema = {"type": "object", "properties": {"addend": {"type": "integer"}}}
+    assert "addend" in tokenized(name, [ASK], ANSWER, [{"name": "plus", "description": "?", "input_schema": schema}])[0]

@@ -70,6 +70,8 @@ def test_messages_in_cells(write, tokenizer):
         (TSV + 'a\t"b\tc\nd\te"\tf\n', "line 2: a quote makes one row of 2 lines"),
         (TSV + 'a\t"b\tc\nd\te\tf\ng\th"\ti\n', "line 2: a quote makes one row of 3 lines"),
         (TSV + 'a\t"Go."\tb\nc\tsay "no"\td\n', "enclose a cell in line 2 and are plain text in line 3"),
+        (table() + table(["prompt", "winner", "loser"]), "line 6: this is a second header"),
+        (table() + "\ufeff" + table(["text", "good", "bad"]), "line 6: a byte order mark starts another file"),
         (table() + "a,b\n", "line 6: 2 cells"),
         (table() + 'a,"b,c\nd,e,f\n', "line 6: unexpected end of data"),
         (table(["prompt", "chosen", "Chosen"]), "line 1: two columns"),
@@ -80,3 +82,9 @@ def test_broken_tables_are_named(text, message, tokenizer):
     Path("a.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         load("a.csv", tokenizer)
+
+
+def test_a_whole_table_under_the_name_jsonl(tokenizer):
+    pd.DataFrame(RECORDS).to_json("a.jsonl")
+    with pytest.raises(UserError, match='orient="records"'):
+        load("a.jsonl", tokenizer)
