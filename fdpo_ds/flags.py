@@ -13,6 +13,7 @@ from fdpo_ds.schema import POSITIONAL, REPEATABLE, Settings
 
 _LIKE_A_FLAG = re.compile(r"[-‐‑–—−]+[A-Za-z][\w-]*(=| |$)")
 """With one hyphen, or with the dash that a word processor makes of two."""
+_WITHOUT_HYPHENS = re.compile(r"(?<!\S)(\w+)(?:=|:? )(?:[-+.]?\d[\d.e+-]*|true|false)(?!\S)", re.IGNORECASE)
 
 
 class UnknownFlagError(UserError):
@@ -89,7 +90,14 @@ def read_flags(settings: type[Settings], arguments: argparse.Namespace, unknown:
     values = {name: value for name, value in vars(arguments).items() if name not in others}
     # A flag that takes several values also takes any mistyped flag after it.
     listed = [word for value in values.values() if isinstance(value, list) for word in value]
-    if strays := [word for word in listed if _LIKE_A_FLAG.match(word)] + unknown:
+    strays = [word for word in listed if _LIKE_A_FLAG.match(word)]
+    for name, value in values.items():
+        if isinstance(value, list) and REPEATABLE not in settings.model_fields[name].metadata:
+            strays += [word for word in _WITHOUT_HYPHENS.findall(" ".join(value)) if word in settings.model_fields]
+        elif isinstance(value, str) and (flag := _LIKE_A_FLAG.match(value)):
+            # One whose own value was left out does so too.
+            strays += [value] * (flag[0].strip("-‐‑–—−= ") in settings.model_fields)
+    if strays := strays + unknown:
         word = re.split("[= ]", strays[0].strip())[0]
         flags = [spelling(name, field) for name, field in settings.model_fields.items()]
         raise UnknownFlagError(word, suggestion(word, [*flags, "--config"]) or " See --help.")

@@ -1,9 +1,10 @@
 """A YAML file for `trl dpo`, as our settings. Every key is honoured, known to change nothing, or refused by name."""
 
 import logging
+import re
 from typing import Any
 
-from pydantic import ConfigDict, PositiveInt
+from pydantic import ConfigDict, Field, PositiveInt
 
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.settings import TrainSettings
@@ -24,6 +25,8 @@ _IN_DEEPSPEED_FILE = {
     "per_device_train_batch_size": "train_micro_batch_size_per_gpu",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
 }
+_SPLITS_BATCHES = re.compile(r"split_batches\W+(?!false)\w", re.IGNORECASE)
+"""In a section, or in JSON text."""
 _OFF = (None, False)
 _ONLY: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
@@ -91,7 +94,7 @@ class _Translated(Settings):
     use_bnb_nested_quant: bool = False
     bf16: bool | None = None
     torch_dtype: str | None = None
-    warmup_ratio: float | None = None
+    warmup_ratio: float | None = Field(None, ge=0, lt=1)
     # YAML reads a bare `no` as false.
     eval_strategy: str | bool | None = None
     evaluation_strategy: str | bool | None = None
@@ -185,7 +188,7 @@ def _refuse_unsupported(values: dict[str, Any], trl: _Translated, origin: str) -
         refused["label_smoothing"] = "TRL's sigmoid loss ignores it and once did not; --label_smoothing applies it"
     if values.get("load_in_4bit") and not trl.use_bnb_nested_quant:
         refused["use_bnb_nested_quant"] = "4-bit weights are always nested here: set it to true"
-    if "split_batches" in str(values.get("accelerator_config")):
+    if _SPLITS_BATCHES.search(str(values.get("accelerator_config"))):
         refused["accelerator_config"] = "split_batches changes the batch: use global_batch_size"
     if refused:
         listing = "; ".join(key + (f" ({hint})" if hint else "") for key, hint in refused.items())

@@ -75,6 +75,7 @@ def test_every_key_of_trl_is_known_and_its_defaults_are_ours(read):
             "use_peft: true\nlora_r: 8\nlora_target_modules: all-linear",
             {"lora_r": 8, "lora_target_modules": ["all-linear"]},
         ),
+        ("accelerator_config: {split_batches: false}", {"global_batch_size": 8}),
         ("bf16: true\nlora_r: 8", {"lora_r": 0, "dtype": "bfloat16"}),
         ("torch_dtype: bfloat16\nwarmup_ratio: 0.1", {"dtype": "bfloat16", "warmup_steps": 0.1}),
         (

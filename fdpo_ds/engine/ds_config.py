@@ -41,6 +41,7 @@ _UNSUPPORTED = {
     "zero_optimization.zero_quantized_weights": "it would change the log-probs",
     "zero_optimization.zero_quantized_nontrainable_weights": "it would change the log-probs",
 }
+_PLAIN_ADAMW = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False, "maximize": False}
 _OWNED_SECTIONS = ("optimizer", "scheduler", "fp16", "bf16", "bfloat16", "torch_autocast", "train_batch_size")
 
 
@@ -114,8 +115,9 @@ class DeepSpeedFile:
             if self.get(path, False) not in (True, False):
                 raise UserError(f'{self.name}: {path} is {self.get(path)!r}. Write true, false or "auto".')
         optimizer = str(self.get("optimizer.type", "AdamW"))
-        if optimizer.lower() not in ("adam", "adamw") or not self.get("optimizer.params.adam_w_mode", True):
-            raise UserError(f"{self.name}: the optimizer must be AdamW. Remove the optimizer section.")
+        is_plain = all(self.get(f"optimizer.params.{name}", usual) == usual for name, usual in _PLAIN_ADAMW.items())
+        if optimizer.lower() not in ("adam", "adamw") or not is_plain:
+            raise UserError(f"{self.name}: the optimizer must be AdamW, in no variant. Remove the optimizer section.")
         if str(self.get("scheduler.type", "WarmupLR")) not in _SCHEDULES:
             raise UserError(f"{self.name}: scheduler.type must be one of {', '.join(_SCHEDULES)}, or left out.")
         if kind := self.get("scheduler.type"):
@@ -177,7 +179,8 @@ class DeepSpeedFile:
 
     def check_clipping(self, settings: EngineSettings) -> None:
         """`settings` are the user's own, not yet reconciled."""
-        if self.get("gradient_clipping") == 0 and "max_grad_norm" not in settings.model_fields_set:
+        stated = OptimizerSettings.parse({"max_grad_norm": self.get("gradient_clipping", 1)}, f"{self.name}: ")
+        if not stated.max_grad_norm and "max_grad_norm" not in settings.model_fields_set:
             settings.refuse_unclipped(f"{self.name}: gradient_clipping = 0")
 
     def completed(
