@@ -42,14 +42,13 @@ class Run:
     def read(cls, folder: Path, name: str | None = None) -> "Run":
         record = read_record(folder)
         try:
-            by_step = {one.step: one for one in map(Snapshot.read, snapshot_folder(folder, "train").glob("*.parquet"))}
             return cls(
                 name or record["settings"]["run_name"] or folder.resolve().name,
                 record["settings"],
                 record["identity"],
                 record["facts"],
                 read_lines(folder / "metrics.jsonl", StepLine),
-                [by_step[step] for step in sorted(by_step)],
+                _snapshots(folder, record),
                 read_lines(folder / MOST_DISPLACED, DisplacedLine),
                 read_lines(folder / MOST_DISPLACED_IN_STEPS, DisplacedLine),
                 list(map(results.Result.read, results.result_files(folder))),
@@ -62,10 +61,22 @@ class Run:
             ) from None
 
 
+def _snapshots(folder: Path, record: dict[str, Any]) -> list[Snapshot]:
+    by_step, pairs = {}, record["identity"]["track_pairs"] or record["facts"].get("train_pairs")
+    for file in snapshot_folder(folder, "train").glob("*.parquet"):
+        snapshot = Snapshot.read(file)
+        if len(snapshot.chosen) != pairs:
+            raise DamagedError(f"{file} holds {len(snapshot.chosen)} pairs, and the run tracks {pairs}.")
+        by_step[snapshot.step] = snapshot
+    return [by_step[step] for step in sorted(by_step)]
+
+
 def read_record(folder: Path) -> dict[str, Any]:
     copies = sorted(folder.glob("checkpoints/step-*/run.json"))
     way_out = f"Restore it{f' from {copies[-1]}' if copies else ''}, or use another folder."
     record: dict[str, Any] = read_stored(folder / "run.json", Record, way_out, RECORD_VERSION)
+    if not record["facts"] and whole_lines(folder / "metrics.jsonl"):
+        raise DamagedError(f"{folder / 'run.json'} is damaged (facts: empty, though training has begun). {way_out}")
     settings, identity = record["settings"], record["identity"]
     # The first release wrote null for all, and kept a number in the identity even if it covered every pair.
     if settings.get("track_pairs") is None:

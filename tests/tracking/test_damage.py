@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 from fdpo_ds import UserError
@@ -118,6 +119,12 @@ def test_metrics_that_an_editor_saved_are_read_whole(common):
     assert Run.read(Path("whole")).steps == steps
 
 
+def test_a_snapshot_that_was_saved_with_fewer_rows_is_named(common):
+    pq.write_table(pq.read_table(file := "whole/logratios/epoch-1.parquet").slice(0, 5), file)
+    with pytest.raises(UserError, match=f"{file} holds 5 pairs, and the run tracks 11"):
+        Run.read(Path("whole"))
+
+
 def test_a_lost_snapshot_ends_the_table_of_falling_winners(common):
     Path("whole/logratios/epoch-1.parquet").unlink()
     assert comparison.monotone_table(comparison.group_runs([Run.read(Path("whole"))])).rows == []
@@ -125,7 +132,14 @@ def test_a_lost_snapshot_ends_the_table_of_falling_winners(common):
 
 @pytest.mark.parametrize(
     ("path", "value"),
-    [("identity", []), ("settings", {}), ("facts.total_steps", "6"), ("facts.steps_per_epoch", 0), ("given", None)],
+    [
+        ("identity", []),
+        ("settings", {}),
+        ("facts.total_steps", "6"),
+        ("facts.steps_per_epoch", 0),
+        ("facts", {}),
+        ("given", None),
+    ],
 )
 def test_run_json_is_checked_by_its_schema(path, value, common):
     record = place = json.loads(Path("out/run.json").read_text())
