@@ -62,7 +62,7 @@ def _calls(value: Any, column: str) -> list[dict[str, Any]]:
     for function in (call.get("function", call) for call in calls):
         key = next((key for key in _ARGUMENTS if function.get(key) not in (None, "")), None)
         # Popping "arguments" itself would change the order of the keys, which some templates print.
-        arguments = {} if key is None else function[key] if key == "arguments" else function.pop(key)
+        arguments: Any = {} if key is None else function[key] if key == "arguments" else function.pop(key)
         # OpenAI stores arguments as JSON text, and most templates expect the object.
         with suppress(TypeError, ValueError):
             arguments = json.loads(arguments)

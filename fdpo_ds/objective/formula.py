@@ -16,7 +16,8 @@ t = sympy.Symbol("t", positive=True)
 LONGEST_FORMULA = 300
 DEEPEST_NESTING = 30
 LARGEST_EXPONENT = 50
-_MOST_DIGITS = 30
+_MOST_DIGITS = 60
+"""Room for the product of three numbers that are written with all of a float's digits."""
 _NAMES = {"t": t, "e": sympy.E, "E": sympy.E, "pi": sympy.pi}
 _FUNCTIONS = {
     "log": sympy.log,

@@ -12,7 +12,7 @@ from fdpo_ds.objective.divergences import EXPONENT_LIMIT, Divergence, SoundDiver
 from fdpo_ds.objective.symbolic import exact_score
 from fdpo_ds.objective.theory import Generator
 
-_CHECKPOINTS = (0.1, -0.1, 0.6, -0.6, 1.7, -1.7, 4.0, -4.0, 9.0, -9.0)
+_CHECKPOINTS = (0.1, -0.1, 0.6, -0.6, 1.7, -1.7, 4.0, -4.0, 9.0, -9.0, 24.0, -24.0)
 _LARGEST_FINITE = 1e30
 """Leaves float32 room for β and a sum over pairs."""
 

@@ -107,8 +107,14 @@ def test_an_own_clip_is_kept():
 
 @pytest.mark.parametrize(
     "score",
-    [lambda r: r, lambda r: 2 * r * (-r).exp(), lambda r: r * (-r).exp().detach(), lambda r: r * math.nan],
-    ids=["another", "scaled", "detached", "nan"],
+    [
+        lambda r: r,
+        lambda r: 2 * r * (-r).exp(),
+        lambda r: r * (-r).exp().detach(),
+        lambda r: r * math.nan,
+        lambda r: r * (-r).clamp(max=20).exp(),
+    ],
+    ids=["another", "scaled", "detached", "nan", "clipped early"],
 )
 def test_a_score_that_is_not_the_derivative_is_refused(score):
     with pytest.raises(UserError, match=r"not the derivative of log\(t\)"):
@@ -118,6 +124,12 @@ def test_a_score_that_is_not_the_derivative_is_refused(score):
 @pytest.mark.parametrize("alpha", [1 / 3, -2 / 7, math.pi, 0.1 + 0.2, 1e-40, 1 - 1e-16, 1e-6, 19.999999999999996])
 def test_alpha_with_all_its_digits_has_a_generator(alpha):
     assert Generator(get_divergence("alpha", alpha).generator).argmin == 1
+
+
+def test_a_formula_can_spell_alpha_with_all_its_digits():
+    a, r = 1 / 3, torch.linspace(-9, 9, 7)
+    score = get_divergence(f"(t**{a} - 1 - {a}*(t - 1))/({a}*({a} - 1))").score
+    torch.testing.assert_close(score(r), ((a - 1) * r).expm1() / (a - 1))
 
 
 def test_shapes_that_would_broadcast_are_refused():
