@@ -24,7 +24,7 @@ def _documented_commands():
     for page in [tiny.ROOT / "README.md", *sorted(DOCS.glob("*.md"))]:
         for block in re.findall(r"```bash\n(.*?)```", page.read_text(), re.S):
             for line in block.replace("\\\n", " ").splitlines():
-                line = re.sub(r"^(deepspeed|sbatch) .*launch/\S+", "fdpo train", line)
+                line = re.sub(r"^(fdpo deepspeed|deepspeed|sbatch) .*launch/\S+", "fdpo train", line)
                 if line.startswith("fdpo "):
                     yield [word for word in shlex.split(line, comments=True)[1:] if word != "..."]
 
