@@ -46,6 +46,19 @@ def test_a_torch_that_crashes_or_hangs(script, said, tmp_path, monkeypatch, caps
     assert "These checks failed: devices." in output.err
 
 
+def test_attention_that_is_right_passes_in_bfloat16(monkeypatch, tmp_path):
+    monkeypatch.setattr(trials, "dtype_on", lambda *_: torch.bfloat16)
+    for seed in range(3):
+        torch.manual_seed(seed)
+        assert trials.kernels(tmp_path) == {"sdpa": None}
+
+
+def test_a_gpu_on_which_lora_cannot_go_first_is_healthy(monkeypatch):
+    monkeypatch.setattr(command, "_run", lambda *_, **__: [{"lora-first": "it rounds differently"}])
+    (finding,) = command._kernels(1)
+    assert (finding.problem, str(finding)) == (None, "skipped kernel lora-first: it rounds differently")
+
+
 def test_a_kernel_that_fails_on_one_gpu_is_named_with_its_cure(monkeypatch):
     monkeypatch.setattr(command, "_run", lambda *_, **__: [{"liger-rope": None}, {"liger-rope": "no compiler"}])
     (finding,) = command._kernels(2)

@@ -92,6 +92,10 @@ def _kernels(ranks: int) -> Iterator[Finding]:
         return
     for name in dict.fromkeys(name for problems in by_rank for name in problems):
         problem = next(filter(None, (problems.get(name) for problems in by_rank)), None)
+        if name == "lora-first" and problem:
+            # It relies on two matmuls rounding alike, which cuBLAS does not promise.
+            yield Finding(f"kernel {name}", note=problem, data={"skipped": problem})
+            continue
         cure = "Triton needs a C compiler and Python's headers: install gcc and python3-dev."
         cure = cure if name.startswith(("liger", "triton")) else "Try another build of torch."
         cure = "Build flash-attn again for this torch, or uninstall it." if name == "flash-attn" else cure

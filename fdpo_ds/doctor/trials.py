@@ -66,11 +66,10 @@ def kernels(folder: Path) -> dict[str, str | None]:
     gemma = probes.Shapes(device, dtype_on(device, "auto"), **widths, window=40, softcap=50.0, logit_softcap=30.0)
     llama = replace(gemma, softcap=None, logit_softcap=None, has_llama_blocks=True, has_swiglu=True)
     llama = replace(llama, adapted=((256, 1088),), rank=16, dropout=0.05)
-    problems: dict[str, str | None] = {}
+    # Not with a cap: there it is the model's own formula, whose bfloat16 scores are too coarse for the probe.
+    problems = {"sdpa": problem_of(partial(probes.attention, "sdpa", llama))}
     for shapes in (llama, gemma):
-        found = {"sdpa": problem_of(partial(probes.attention, "sdpa", shapes))} | probe_all(
-            shapes, ScoringSettings.parse({})
-        )
+        found = probe_all(shapes, ScoringSettings.parse({}))
         problems |= {name: problems.get(name) or problem for name, problem in found.items()}
     return problems
 
