@@ -18,7 +18,7 @@ from fdpo_ds.doctor import workloads
 from fdpo_ds.evaluation.local import LocalModel
 from fdpo_ds.evaluation.replies import Request
 from fdpo_ds.evaluation.settings import GenerationSettings
-from fdpo_ds.model.decoding import any_shape_attention
+from fdpo_ds.model.attention import any_shape_attention
 from fdpo_ds.model.devices import dtype_on, visible_devices
 from fdpo_ds.model.files import find_model
 from fdpo_ds.model.loading import load_model

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,16 +14,20 @@ from torch import Tensor
 
 from fdpo_ds.data.pack import Pack, build_pack
 from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.engine import zero
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.placement import Placement
 from fdpo_ds.engine.settings import MemorySettings
 from fdpo_ds.errors import UserError, first_line
-from fdpo_ds.model.agreement import LOGPS, Outcome, Yardstick, sample_pairs
+from fdpo_ds.model.agreement import LOGPS, Outcome, Yardstick, sample_pairs, short_windows
 from fdpo_ds.model.families import causal_lm, context_limit, is_quantized
 from fdpo_ds.model.kernels import Kernels
+from fdpo_ds.model.overrides import Override
 from fdpo_ds.model.selection import confirm
 
-_GRADIENT_SAMPLE = 4096
+_FOLDED_LENGTH = 4099
+"""A prime, so that a matrix's columns do not line up: those of a head's gradient sum to zero."""
+_ADAPTER_NUDGE = 0.02
 
 
 def check_deepspeed_file(file: DeepSpeedFile) -> None:
@@ -70,24 +75,62 @@ def confirm_kernels(placement: Placement, pairs: Pairs) -> None:
     if not (chosen := scorer.kernels).is_packed:
         return
     sample = sample_pairs(scorer.model, [ids for position in range(min(4, len(pairs))) for ids in pairs.ids(position)])
-    with torch.inference_mode(False), placement.products():
-        run = partial(_outcome, placement, build_pack(sample, world.device))
-        yardstick = Yardstick(scorer.model, scorer.dtype, partial(run, own_forward=True), world.first_problem)
+    with torch.inference_mode(False), _with_live_adapters(scorer.model), placement.products():
+        pack = build_pack(sample, world.device)
+
+        def trial(overrides: list[Override], with_gradients: bool) -> Callable[[], str | None]:
+            run = partial(_outcome, placement, pack, with_gradients)
+            own = partial(run, own_forward=True)
+            return partial(Yardstick(scorer.model, scorer.dtype, own, overrides, world.first_problem).objection, run)
+
+        windows = short_windows(scorer.model)
+        trials = [*([trial(windows, with_gradients=False)] if windows else []), trial([], with_gradients=True)]
 
         def objection(candidate: Kernels) -> str | None:
             scorer.use(candidate)
-            return yardstick.objection(run)
+            return next(filter(None, (objection_of() for objection_of in trials)), None)
 
         scorer.use(confirm(chosen, objection))
 
 
-def _outcome(placement: Placement, pack: Pack, own_forward: bool = False) -> Outcome:
-    scorer, samples = placement.scorer, {}
-    trainable = {name: weight for name, weight in scorer.model.named_parameters() if weight.requires_grad}
+@contextmanager
+def _with_live_adapters(model: Any) -> Iterator[None]:
+    """While LoRA's B is zero, an adapter adds nothing and its A has no gradient, so no fault in either would show."""
+    trainable = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    ups = [weight for name, weight in trainable if ".lora_B." in name and name.endswith("weight")]
+    random = torch.Generator().manual_seed(0)
+    with deepspeed.zero.GatheredParameters(ups, modifier_rank=0), torch.no_grad():
+        at_zero = [up for up in ups if not up.any()]
+        for up in at_zero:
+            up.copy_(torch.randn(up.shape, generator=random, device="cpu") * _ADAPTER_NUDGE * up.shape[1] ** -0.5)
+    try:
+        yield
+    except BaseException:
+        # A rank that fails alone, out of memory for example, must end and not wait in a collective.
+        at_zero = [] if zero.is_sharded(model) else at_zero
+        raise
+    finally:
+        with deepspeed.zero.GatheredParameters(at_zero, modifier_rank=0), torch.no_grad():
+            for up in at_zero:
+                up.zero_()
+
+
+def _folded(gradient: Tensor) -> Tensor:
+    """A few thousand sums that every entry is in. A sample would miss the few rows of an embedding that have one."""
+    flat = gradient.flatten()
+    length = min(len(flat), _FOLDED_LENGTH)
+    rows = flat.unfold(0, length, length)
+    return torch.cat([rows.sum(0, dtype=torch.float32) / len(rows) ** 0.5, flat[rows.numel() :].float()])
+
+
+def _outcome(placement: Placement, pack: Pack, with_gradients: bool, own_forward: bool = False) -> Outcome:
+    scorer, digests = placement.scorer, {}
+    weights = scorer.model.named_parameters() if with_gradients else ()
+    trainable = {name: weight for name, weight in weights if weight.requires_grad}
 
     def intercept(name: str, gradient: Tensor) -> Tensor:
-        """Keeps a sample, since whole gradients would double the memory, and leaves zeros for the optimizer."""
-        samples[name] = gradient.flatten()[:: gradient.numel() // _GRADIENT_SAMPLE | 1].clone()
+        """Keeps a digest, since whole gradients would double the memory, and leaves zeros for the optimizer."""
+        digests[name] = _folded(gradient)
         return torch.zeros_like(gradient)
 
     with ExitStack() as stack, torch.set_grad_enabled(bool(trainable)):
@@ -100,7 +143,7 @@ def _outcome(placement: Placement, pack: Pack, own_forward: bool = False) -> Out
             placement.backward(scored.logps.sum())
 
     kinds = defaultdict(list)
-    for name in filter(samples.__contains__, trainable):
-        kinds[re.sub(r".*\.\d+\.", "", name)].append(samples[name])
+    for name in filter(digests.__contains__, trainable):
+        kinds[re.sub(r".*\.\d+\.", "", name)].append(digests[name])
     gradients = {f"gradients of {kind}": torch.cat(parts) for kind, parts in kinds.items()}
     return {LOGPS: scored.logps, "hidden states": scored.states} | gradients

@@ -17,6 +17,7 @@ LOGPS = "log-probs"
 Outcome = dict[str, Tensor]
 """LOGPS, a value for each token, and any other results under the names that a message gives them."""
 
+_SCALE = "overall gradient sizes"
 _WINDOW = 8
 _SAMPLE_LENGTHS = ((20, 12, 5), (4, 14, 1))
 _ROUNDING = {torch.float32: (0.002, 0.01), torch.bfloat16: (0.02, 0.05)}
@@ -25,17 +26,21 @@ _NOISE_MULTIPLE = 3
 
 
 def sample_pairs(model: Any, texts: Sequence[Sequence[int] | np.ndarray]) -> Pairs:
-    """Two short pairs cut from real token ids. A prompt and a response each cross the window of `Yardstick`."""
+    """Two short pairs cut from real token ids. A prompt and a response each cross `short_windows`."""
     longest = context_limit(causal_lm(model).config) or 2**31
     lengths = np.clip(_SAMPLE_LENGTHS, 1, longest // 2)
     parts = np.split(np.resize(np.concatenate(texts), lengths.sum()), lengths.cumsum())
-    return Pairs.from_ids([tuple(part.tolist() for part in parts[start : start + 3]) for start in (0, 3)])
+    # Without its start token a model is chaotic, and rounding would hide a fault.
+    parts[3][0] = parts[0][0]
+    ids = [part.tolist() for part in parts]
+    return Pairs.from_ids([(ids[start], ids[start + 1], ids[start + 2]) for start in (0, 3)])
 
 
-def _short_windows(model: Any) -> list[Override]:
+def short_windows(model: Any) -> list[Override]:
     """A window of thousands of tokens moves too few log-probs to be seen, and crossing it takes gigabytes of logits.
 
-    So it is shortened for both passes. The attention kernels are probed at its real length.
+    So it is shortened for both passes. That blinds a model to its first tokens and makes its gradients chaotic, so
+    these are compared with the real window. The attention kernels are probed at its real length.
     """
     config = causal_lm(model).config.get_text_config()
     window = getattr(config, "sliding_window", None) or 0
@@ -46,18 +51,30 @@ def _short_windows(model: Any) -> list[Override]:
 def _gaps(outcome: Outcome, truth: Outcome) -> dict[str, float]:
     sizes = {name: values.square().mean().sqrt() for name, values in truth.items() if name != LOGPS}
     # Some gradients, such as a key bias's, are nothing but rounding.
-    least = 0.05 * float(np.median([size for name, size in sizes.items() if size and "gradient" in name] or [1e-30]))
+    gradients = [name for name, size in sizes.items() if size and "gradient" in name]
+    least = 0.05 * float(np.median([float(sizes[name]) for name in gradients] or [1e-30]))
     gaps = {LOGPS: float((outcome[LOGPS] - truth[LOGPS]).abs().mean())}
     for name, size in sizes.items():
         gaps[name] = float((outcome.get(name, 0) - truth[name]).square().mean().sqrt() / (size + least))
+    if gradients:
+        # Rounding points every way, so it hardly moves a gradient along itself. A wrong factor does.
+        slopes = [float((outcome.get(name, 0) * truth[name]).mean() / sizes[name] ** 2) for name in gradients]
+        gaps[_SCALE] = abs(float(np.median(slopes)) - 1)
     return gaps
 
 
 class Yardstick:
     """The model's own results on a sample, and how far from them rounding alone can be."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, own: Callable[[], Outcome], agree: Agree = alone) -> None:
-        self._model, self._dtype, self._own, self._agree = model, dtype, own, agree
+    def __init__(
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        own: Callable[[], Outcome],
+        overrides: Sequence[Override] = (),
+        agree: Agree = alone,
+    ) -> None:
+        self._model, self._dtype, self._own, self._overrides, self._agree = model, dtype, own, overrides, agree
         self._truth = self._run(own)
 
     def objection(self, run: Callable[[], Outcome]) -> str | None:
@@ -89,8 +106,13 @@ class Yardstick:
         random = torch.Generator().manual_seed(0)
         with causal_lm(self._model).get_input_embeddings().register_forward_hook(jitter):
             draws = [_gaps(self._run(self._own), self._truth) for _ in range(3)]
-        return {name: max(draw[name] for draw in draws) for name in draws[0]}
+        noise = {name: max(draw[name] for draw in draws) for name in draws[0]}
+        if _SCALE in noise:
+            # Three draws of one number can all be small by chance, so its limit is never under the gradients' noise.
+            typical = float(np.median([gap for name, gap in noise.items() if "gradient" in name]))
+            noise[_SCALE] = max(noise[_SCALE], typical / _NOISE_MULTIPLE)
+        return noise
 
     def _run(self, run: Callable[[], Outcome]) -> Outcome:
-        with applied(_short_windows(self._model)):
+        with applied(self._overrides):
             return {name: values.detach().to("cpu", torch.float64) for name, values in run().items()}

@@ -5,11 +5,13 @@ at the bottom right then gives every response exactly the view that it would hav
 """
 
 import inspect
+from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +22,11 @@ from fdpo_ds.data.pack import Pack
 IMPLEMENTATION = "fdpo_packed"
 # torch 2.11 takes grouped heads as they are; later releases want to be told.
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def any_shape_attention() -> AbstractContextManager[None]:
+    """Without cuDNN's kernel, which torch prefers on recent GPUs: it is built anew for each shape, so at each step."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def packed_attention(
@@ -99,7 +106,9 @@ def attend(
 
 
 @lru_cache(maxsize=32)
+@torch.inference_mode(False)
 def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """Never an inference tensor: a later training pass may have to save it."""
     causal = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
     return causal if window is None else causal.triu(keys - queries - window + 1)
 

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,14 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy, one_hot, pad
 from transformers import AttentionInterface, GenerationConfig, LogitsProcessorList
 
 from fdpo_ds.data.pack import Pack, build_pack, to_device
 from fdpo_ds.data.pairs import Pairs
-from fdpo_ds.model.agreement import LOGPS, Outcome, Yardstick, sample_pairs
-from fdpo_ds.model.attention import attend, packed_attention
+from fdpo_ds.model.agreement import LOGPS, Outcome, Yardstick, sample_pairs, short_windows
+from fdpo_ds.model.attention import any_shape_attention, attend, packed_attention
 from fdpo_ds.model.cpu_bfloat16 import fast_products
 from fdpo_ds.model.devices import free_memory
 from fdpo_ds.model.families import causal_lm, context_limit
@@ -89,13 +87,8 @@ def _checked_kernels(model: Any, drafts: Sequence[Draft], settings: ScoringSetti
         list(_Slots(model, candidate, 2, force).run(waiting))
         return {LOGPS: torch.stack([logp for own_logps in logps for logp in own_logps])}
 
-    yardstick = Yardstick(model, model.dtype, own)
+    yardstick = Yardstick(model, model.dtype, own, short_windows(model))
     return confirm(kernels, lambda candidate: yardstick.objection(partial(decoded, candidate)))
-
-
-def any_shape_attention() -> AbstractContextManager[None]:
-    """Without cuDNN's kernel, which torch prefers on recent GPUs: it is built anew for each shape, so at each step."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def _padded_batch(waiting: deque[Draft], size: int, context: int | None) -> list[Draft]:

@@ -118,8 +118,9 @@ def _attention_within(window: int | None, kernel: str, shapes: Shapes) -> None:
     scale = (shapes.softcap or 1) ** 0.5 * 2 * shapes.head_dim**-0.5
 
     def fast(*states: Tensor) -> list[Tensor]:
-        options = {"scaling": scale, "sliding_window": window, "softcap": shapes.softcap, "kernel": kernel}
-        output, _ = packed_attention(None, *(part.transpose(1, 2) for part in states), None, pack=pack, **options)  # type: ignore[arg-type]
+        options: dict[str, Any] = {"scaling": scale, "sliding_window": window, "softcap": shapes.softcap}
+        query, key, value = (part.transpose(1, 2) for part in states)
+        output, _ = packed_attention(None, query, key, value, None, pack=pack, kernel=kernel, **options)
         return [torch.cat([segment[-_TILED_ROWS:] for segment in output[0].split(pack.query_lengths)])]
 
     def plain(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """The one scoring path, for the reference pass, the training step and validation alike."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -132,7 +132,7 @@ class Scorer(nn.Module):
         ]
         autocast = torch.autocast(pack.targets.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
         try:
-            with autocast, applied(overrides + checkpoints):
+            with autocast, attention.any_shape_attention(), applied(overrides + checkpoints):
                 return self._packed(pack) if is_packed else self._plain(pack)
         finally:
             # After running out of memory between two siblings, this would keep the whole graph alive.
@@ -175,7 +175,13 @@ def _on_rows(forward: Callable[[Tensor], Tensor], rows: Tensor, x: Tensor) -> Te
     return output.new_zeros(x.shape).index_copy_(1, rows, output)
 
 
+@contextmanager
+def _as_in_the_forward_pass(overrides: list[Override]) -> Iterator[None]:
+    with attention.any_shape_attention(), applied(overrides):
+        yield
+
+
 def _checkpointed(forward: Callable[..., Any], overrides: list[Override], *args: Any, **kwargs: Any) -> Any:
     # Inside the layer's hooks, so ZeRO-3 sees the same calls whether or not a rank recomputes.
-    contexts = nullcontext(), applied(overrides)
+    contexts = nullcontext(), _as_in_the_forward_pass(overrides)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)

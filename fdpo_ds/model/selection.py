@@ -99,7 +99,8 @@ def probe_all(shapes: Shapes, settings: ScoringSettings, agree: Agree = alone) -
         # flash-attn is optional, so its absence is worth a word only if it was asked for.
         is_absent = name == "flash-attn" and name not in settings.kernels and not installed_version(name)
         is_wanted = settings.allows(name) and problems.get(piece.needs, "absent") is None and piece.serves(shapes)
-        if is_wanted and not agree("absent" if is_absent else None):
+        # Ranks with unlike GPUs or packages must still make the same collective calls.
+        if not agree(None if is_wanted and not is_absent else "unused"):
             problems[name] = agree(probe(name, shapes))
     return {name: problem for name, problem in problems.items() if name != PACKING}
 

@@ -9,7 +9,8 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from fdpo_ds import PreferenceEngine, cli
-from fdpo_ds.model import attention, head
+from fdpo_ds.engine import checks
+from fdpo_ds.model import agreement, attention, head, projections
 from fdpo_ds.model.files import find_model
 from fdpo_ds.model.loading import load_model, outline_model
 from tests import plain, tiny
@@ -69,6 +70,79 @@ def _path_with_a_wrong_head_gradient():
 
 def test_an_engine_checks_gradients_before_it_scores_its_own_reference():
     assert on_ranks(1, _path_with_a_wrong_head_gradient) == ["plain"]
+
+
+def _path_of_a_new_adapter(placement):
+    paths, backward = [], projections._narrow_backward
+    for factor in (1, -1):
+        projections._narrow_backward = lambda *args, factor=factor: (
+            backward(*args)[0],
+            [factor * gradient for gradient in backward(*args)[1]],
+        )
+        pairs, options = tiny.random_pairs(3), {"dtype": "bfloat16", "weight_placement": placement}
+        engine = PreferenceEngine(tiny.with_lora(tiny.model(), init_lora_weights=True), **options)
+        scores = engine.score(pairs)
+        with engine.model.disable_adapter():
+            assert torch.equal(scores, engine.score(pairs))
+        paths.append(engine.facts()["scoring_path"])
+        engine.close()
+    return paths
+
+
+@pytest.mark.parametrize("placement", ["gathered", "sharded"])
+def test_an_adapter_at_zero_hides_no_wrong_gradient_and_stays_at_zero(placement):
+    assert on_ranks(2, _path_of_a_new_adapter, placement) == [["packed", "plain"]] * 2
+
+
+@pytest.mark.parametrize("row", [0, 777, 19_999])
+def test_one_row_of_an_embeddings_gradient_is_compared_whole(row):
+    gradient = torch.zeros(20_000, 64)
+    gradient[row] = torch.arange(1, 65)
+    assert checks._folded(gradient).count_nonzero() == 64
+
+
+@pytest.mark.parametrize(("factor", "said"), [(1.0, None), (1.2, "its overall gradient sizes are")])
+def test_a_wrong_factor_shows_through_a_deep_models_rounding(factor, said):
+    model, random = tiny.model(), torch.Generator().manual_seed(0)
+    truth = torch.randn(4000, generator=random)
+
+    def run(factor=1.0):
+        # As in SmolLM2-135M in bfloat16, two passes differ by about 8%.
+        gradient = factor * truth + 0.06 * torch.randn(4000, generator=random)
+        return {agreement.LOGPS: torch.zeros(3), "gradients of a": gradient}
+
+    objection = agreement.Yardstick(model, torch.bfloat16, run).objection(lambda: run(factor))
+    assert objection is None if said is None else objection.startswith(said)
+
+
+def _attention_backends(path):
+    backends, sdpa = set(), torch.nn.functional.scaled_dot_product_attention
+
+    def spy(*args, **named):
+        backends.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return sdpa(*args, **named)
+
+    torch.nn.functional.scaled_dot_product_attention = attention.scaled_dot_product_attention = spy
+    model, pairs = tiny.model(), tiny.random_pairs(3)
+    model.set_attn_implementation("sdpa")
+    engine = PreferenceEngine(model, scoring_path=path, gradient_checkpointing=True)
+    engine.train_step(pairs, engine.score(pairs))
+    return backends
+
+
+@pytest.mark.parametrize("path", ["auto", "plain"])
+def test_no_pass_takes_cudnns_attention_which_is_built_anew_for_each_length(path):
+    assert on_ranks(1, _attention_backends, path) == [{False}]
+
+
+def test_a_mask_made_in_inference_mode_serves_training():
+    states = torch.randn(11, 1, 8, requires_grad=True)
+    attention._visible.cache_clear()
+    with torch.inference_mode():
+        expected = attention._one_segment(states, states, states, 1.0, None, 5.0)
+    output = attention._one_segment(states, states, states, 1.0, None, 5.0)
+    output.sum().backward()
+    assert torch.equal(output, expected) and states.grad.any()
 
 
 def _families_that_leave_the_packed_path():
