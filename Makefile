@@ -33,7 +33,7 @@ $(LOWEST_TORCH)/.installed: $(VENV)/.installed
 	touch $@
 
 test-lowest-torch: $(LOWEST_TORCH)/.installed
-	$(RUN) PYTHONPATH="$(CURDIR)/$(LOWEST_TORCH)" pytest --numprocesses 2 tests/data tests/model/test_scorer.py tests/engine
+	$(RUN) PYTHONPATH="$(CURDIR)/$(LOWEST_TORCH)" pytest --numprocesses 2 tests/data tests/model/test_scorer.py tests/engine tests/training
 
 lint: setup
 	$(RUN) ruff check .

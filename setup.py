@@ -12,7 +12,7 @@ setup(
     license_expression="MIT",
     python_requires=">=3.11,<3.13",
     packages=find_packages(include=["fdpo_ds*"]),
-    package_data={"fdpo_ds": ["py.typed", "data/demo/*.jsonl", "tracking/*.jinja", "shipped/*/*"]},
+    package_data={"fdpo_ds": ["py.typed", "data/demo/*.jsonl", "reports/*.jinja", "shipped/*/*"]},
     install_requires=[
         "accelerate>=1.16",
         "datasets>=5.2",
@@ -64,5 +64,5 @@ setup(
             "types-PyYAML",
         ],
     },
-    entry_points={"console_scripts": ["fdpo = fdpo_ds.cli:main"]},
+    entry_points={"console_scripts": ["fdpo = fdpo_ds.commands.cli:main"]},
 )

@@ -25,12 +25,13 @@ from fdpo_ds.data.planning import epoch_batches
 from fdpo_ds.data.source import find_source
 from fdpo_ds.doctor import workloads
 from fdpo_ds.doctor.speed import floor, matmul_flops
-from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.model.devices import visible_devices
 from fdpo_ds.model.files import find_model
 from fdpo_ds.model.footprint import Footprint
-from fdpo_ds.model.loading import outline_model
-from fdpo_ds.tracking.runs import read_record, sample_size
+from fdpo_ds.model.loading import meta_model
+from fdpo_ds.runs.folder import RunFolder
+from fdpo_ds.runs.record import sample_size
+from fdpo_ds.training.settings import TrainSettings
 
 ROOT = checkout.ROOT
 ON_GPU = torch.cuda.is_available()
@@ -150,7 +151,7 @@ def main(folder: Path) -> None:
     workloads.write_records(records, folder / "pairs.jsonl")
     workloads.write_records([records[row] for row in pairs.rows[np.concatenate(batches)]], folder / "in_order.jsonl")
     flops = matmul_flops(visible_devices()[0], getattr(torch, DTYPE))
-    limit = floor(Footprint.of(outline_model(files)), pairs[np.concatenate(batches[1:])], arguments.lora_r == 0, flops)
+    limit = floor(Footprint.of(meta_model(files)), pairs[np.concatenate(batches[1:])], arguments.lora_r == 0, flops)
     device = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU cores"
     print(f"{device}, {DTYPE}, {pairs.lengths.sum(1).mean():.0f} tokens a pair. Floor: {limit:.2f} pairs/s.")
 
@@ -164,7 +165,7 @@ def main(folder: Path) -> None:
             print(f"TRL {'fails' if failure else 'runs out of memory'} at batch {batch}.")
             break
         results[f"TRL, batch {batch}"] = result
-    tracked = read_record(folder / "ours")["settings"]["track_pairs"]
+    tracked = RunFolder(folder / "ours").read_record().settings["track_pairs"]
     show(results, limit, sample_size(tracked, EPOCH_PAIRS))
     if failure:
         sys.exit(failure)

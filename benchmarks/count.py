@@ -18,7 +18,8 @@ pretend_gpu.install(interpret_triton=False)
 
 import torch
 
-from fdpo_ds import PreferenceEngine, libraries
+from fdpo_ds import PreferenceEngine
+from fdpo_ds.common import libraries
 from fdpo_ds.doctor.workloads import WORKLOADS
 from fdpo_ds.engine import engine as engine_module
 from fdpo_ds.model import selection

@@ -15,9 +15,9 @@ import torch
 from fdpo_ds.data.files import read_records
 from fdpo_ds.data.messages import turn
 from fdpo_ds.doctor import workloads
-from fdpo_ds.evaluation.local import LocalModel
-from fdpo_ds.evaluation.replies import Request
-from fdpo_ds.evaluation.settings import GenerationSettings
+from fdpo_ds.generation.local import LocalModel
+from fdpo_ds.generation.replies import Request
+from fdpo_ds.generation.settings import GenerationSettings
 from fdpo_ds.model.attention import any_shape_attention
 from fdpo_ds.model.devices import dtype_on, visible_devices
 from fdpo_ds.model.files import find_model

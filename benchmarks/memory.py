@@ -13,13 +13,13 @@ import torch
 
 from fdpo_ds import tokenize_pairs
 from fdpo_ds.doctor import workloads
-from fdpo_ds.engine.dry_run import Hardware, estimate_memory
 from fdpo_ds.engine.ds_config import DeepSpeedFile
-from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.engine.startup import start_engine
 from fdpo_ds.engine.world import World
 from fdpo_ds.model.files import find_model
-from fdpo_ds.model.loading import outline_model
+from fdpo_ds.model.loading import meta_model
+from fdpo_ds.training.estimate import Hardware, estimate_memory
+from fdpo_ds.training.settings import TrainSettings
 
 
 def main(folder: Path) -> None:
@@ -33,7 +33,7 @@ def main(folder: Path) -> None:
     world, files, file = World.join(), find_model(str(folder)), DeepSpeedFile.read(None)
     pairs = tokenize_pairs(workloads.draw_records(arguments.workload, arguments.pairs_per_step), files.load_tokenizer())
     hardware = Hardware(1, world.free_memory(), world.device.type)
-    estimate = estimate_memory(outline_model(files, settings), pairs, settings, file, hardware)
+    estimate = estimate_memory(meta_model(files, settings), pairs, settings, file, hardware)
 
     # On a CPU the peak is the whole process's, so what Python and the libraries take is left out.
     idle = psutil.Process().memory_info().rss if world.device.type == "cpu" else 0

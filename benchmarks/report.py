@@ -11,8 +11,9 @@ from pathlib import Path
 import checkout  # noqa: F401
 import numpy as np
 
-from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder
-from fdpo_ds.tracking.figures import CURVES
+from fdpo_ds.reports.figures import CURVES
+from fdpo_ds.runs.displacement import Snapshot
+from fdpo_ds.runs.folder import RunFolder
 
 
 def write_run(folder: Path, number: int, pairs: int) -> None:
@@ -22,7 +23,7 @@ def write_run(folder: Path, number: int, pairs: int) -> None:
         chosen = chosen - (1 + number % 3) * rng.gamma(1, 1, pairs) + 1 - ches / 4
         columns = {"row": np.arange(pairs), "chosen_logratio": chosen.astype(np.float32), "ches_normalized": ches}
         columns |= {f"other{index}": rng.random(pairs, np.float32) for index in range(7)}
-        Snapshot(epoch * steps, epoch, columns).write(snapshot_folder(folder, "train") / f"epoch-{epoch}.parquet")
+        Snapshot(epoch * steps, epoch, columns).write(RunFolder(folder).snapshots("train") / f"epoch-{epoch}.parquet")
     record = json.loads((Path(__file__).parent.parent / "tests/released/v1/finished/run.json").read_text())
     own = {"divergence": ("squaredpo", "chipo", "dpo")[number % 3], "seed": number // 3}
     record["settings"] |= own

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from fdpo_ds.cli import COMMANDS
-from fdpo_ds.flags import setting_groups, shown_default
+from fdpo_ds.commands.cli import COMMANDS
+from fdpo_ds.commands.flags import setting_groups, shown_default
 
 INTRODUCTION = """# Settings
 

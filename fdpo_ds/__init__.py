@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from fdpo_ds.version import __version__
 
 if TYPE_CHECKING:
-    from fdpo_ds.analysis import analyze_generator
+    from fdpo_ds.common.errors import UserError
     from fdpo_ds.data.pairs import Pairs
     from fdpo_ds.data.prepare import tokenize_pairs
     from fdpo_ds.engine.engine import PreferenceEngine
     from fdpo_ds.engine.sharded import sharded_loading
-    from fdpo_ds.errors import UserError
+    from fdpo_ds.objective.analysis import analyze_generator
     from fdpo_ds.objective.divergences import Divergence
     from fdpo_ds.objective.loss import fdpo_loss
     from fdpo_ds.objective.simplex import SimplexProblem
@@ -40,8 +40,8 @@ _HOMES = {
     "Pairs": "data.pairs",
     "PreferenceEngine": "engine.engine",
     "SimplexProblem": "objective.simplex",
-    "UserError": "errors",
-    "analyze_generator": "analysis",
+    "UserError": "common.errors",
+    "analyze_generator": "objective.analysis",
     "fdpo_loss": "objective.loss",
     "sharded_loading": "engine.sharded",
     "tokenize_pairs": "data.prepare",

@@ -1,4 +1,4 @@
-from fdpo_ds.cli import main
+from fdpo_ds.commands.cli import main
 
 if __name__ == "__main__":
     main()

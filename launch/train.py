@@ -2,7 +2,7 @@
 
 import sys
 
-from fdpo_ds.cli import main
+from fdpo_ds.commands.cli import main
 
 if __name__ == "__main__":
     main(["train", *sys.argv[1:]])

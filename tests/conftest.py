@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from fdpo_ds import cli
-from fdpo_ds.engine.settings import TrainSettings
+from fdpo_ds.commands import cli
+from fdpo_ds.training.settings import TrainSettings
 from tests import plain, pretend_gpu, tiny
 from tests.evaluation.service import Service
 

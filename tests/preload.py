@@ -6,15 +6,15 @@ import gc
 import torch
 import transformers.models.llama.modeling_llama  # noqa: F401
 
-import fdpo_ds.engine.train
-import fdpo_ds.evaluation.local
 import fdpo_ds.evaluation.validation
-import fdpo_ds.tracking.report
+import fdpo_ds.generation.local
+import fdpo_ds.reports.report
+import fdpo_ds.training.train
 import tests.tiny
 
 with contextlib.suppress(ImportError):
-    import fdpo_ds.evaluation.server
-    import fdpo_ds.tracking.mlflow_mirror
+    import fdpo_ds.generation.server
+    import fdpo_ds.runs.mlflow_mirror
 
 # These load on first use, which takes most of a tiny run.
 torch.set_num_threads(1)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from fdpo_ds.cli import main
-from fdpo_ds.tracking import report
+from fdpo_ds.commands.cli import main
+from fdpo_ds.reports import report
 
 # The server does not inherit sys.path.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")]))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fdpo_ds import cli, tokenize_pairs
+from fdpo_ds import tokenize_pairs
+from fdpo_ds.commands import cli
 from fdpo_ds.model.families import FAMILIES
 from fdpo_ds.study.plan import make_plan
 from fdpo_ds.study.settings import StudySettings

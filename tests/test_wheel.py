@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
+from tests.commands.test_cli import BIN, shell
 from tests.ranks import free_port
-from tests.test_cli import BIN, shell
 
 
 def test_the_wheel_runs_the_demo_in_an_empty_folder(tmp_path, monkeypatch):

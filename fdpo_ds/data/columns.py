@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.messages import read_messages
 from fdpo_ds.data.serialized import decoded, looks_like_messages
 from fdpo_ds.data.settings import LayoutSettings
-from fdpo_ds.errors import UserError
 
 TIE = "tie"
 

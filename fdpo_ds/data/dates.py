@@ -7,8 +7,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from fdpo_ds.errors import UserError
-from fdpo_ds.storage import atomically
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.storage import atomically
 
 FIXED_DATE = date(2024, 7, 26)
 """For text that belongs to no run. Llama's templates fall back on it too. Changing it would move every hold-out."""

@@ -10,9 +10,9 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fdpo_ds.common.errors import UserError, first_line
 from fdpo_ds.data.nulls import from_arrow, without_exported_padding
 from fdpo_ds.data.tables import read_table
-from fdpo_ds.errors import UserError, first_line
 
 Records = Iterator[tuple[str, Any]]
 

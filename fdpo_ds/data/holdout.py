@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.schema import Settings
 from fdpo_ds.data.prepare import Prepared, load_usable_pairs
 from fdpo_ds.data.settings import DataSettings
-from fdpo_ds.errors import UserError
-from fdpo_ds.schema import Settings
 
 log = logging.getLogger(__name__)
 

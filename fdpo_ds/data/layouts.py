@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.columns import Row, Unusable, column_key, named_columns, winner_of
 from fdpo_ds.data.messages import Messages, read_messages, read_tools, turn
 from fdpo_ds.data.serialized import parsed
 from fdpo_ds.data.settings import LayoutSettings, TokenSettings
-from fdpo_ds.errors import UserError
 
 _RESPONSES = [
     ("chosen", "rejected"),

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.nulls import without_padded_schema
 from fdpo_ds.data.serialized import decoded, parsed
-from fdpo_ds.errors import UserError
 
 Messages = list[dict[str, Any]]
 

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.errors import UserError
 
 PairIds = tuple[Sequence[int], Sequence[int], Sequence[int]]
 """The token ids of a prompt, its chosen response and its rejected response."""

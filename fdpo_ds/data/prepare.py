@@ -1,4 +1,4 @@
-"""From rows to the pairs that are trained on, with an account of those that are not."""
+"""From rows to the pairs that are trained on, with an counts of those that are not."""
 
 import json
 import logging
@@ -17,6 +17,8 @@ import xxhash
 from filelock import FileLock
 from tqdm import tqdm
 
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.storage import atomically, hash_files, hash_values
 from fdpo_ds.data.columns import TIE, Unusable
 from fdpo_ds.data.dates import cache_date, prints_date
 from fdpo_ds.data.layouts import has_prompt_column, known_columns, read_comparison
@@ -26,8 +28,6 @@ from fdpo_ds.data.rendering import Renderer, Texts
 from fdpo_ds.data.settings import DataSettings, TokenSettings
 from fdpo_ds.data.source import Rows, find_source
 from fdpo_ds.data.tokenize import PairTokenizer
-from fdpo_ds.errors import UserError
-from fdpo_ds.storage import atomically, hash_files, hash_values
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ _FORMATS = {"chat": "through the chat template", "plain": "as plain text, with n
 
 
 @dataclass
-class Account:
+class RowCounts:
     """What became of the rows."""
 
     layout: str = ""
@@ -62,25 +62,25 @@ class Account:
 @dataclass(frozen=True, eq=False)
 class Prepared:
     pairs: Pairs
-    account: Account
+    counts: RowCounts
 
     def keeping(self, index: np.ndarray, reason: str | None = None) -> "Prepared":
         """Only these pairs. With a reason, the others count as skipped."""
         pairs = self.pairs[index]
         dropped = [(row, reason) for row in np.delete(self.pairs.rows, index).tolist()] if reason else []
-        cut = np.intersect1d(self.account.cut, pairs.rows).astype(int).tolist()
-        return Prepared(pairs, replace(self.account, kept=len(pairs), cut=cut, skipped=self.account.skipped + dropped))
+        cut = np.intersect1d(self.counts.cut, pairs.rows).astype(int).tolist()
+        return Prepared(pairs, replace(self.counts, kept=len(pairs), cut=cut, skipped=self.counts.skipped + dropped))
 
     def without_skipped(self) -> "Prepared":
-        return Prepared(self.pairs, replace(self.account, skipped=[]))
+        return Prepared(self.pairs, replace(self.counts, skipped=[]))
 
     def checked(self, name: str, max_skipped_share: float) -> "Prepared":
-        account = self.account
-        unusable = sum(reason != TIE for _, reason in account.skipped)
-        if not account.kept or unusable > max_skipped_share * (account.kept + unusable):
-            problem = "too little" if account.kept else "nothing"
+        counts = self.counts
+        unusable = sum(reason != TIE for _, reason in counts.skipped)
+        if not counts.kept or unusable > max_skipped_share * (counts.kept + unusable):
+            problem = "too little" if counts.kept else "nothing"
             raise UserError(
-                f"{name} gives {problem} to train on: {account.describe()}. `fdpo data` shows the rows. "
+                f"{name} gives {problem} to train on: {counts.describe()}. `fdpo data` shows the rows. "
                 "Check the columns and --max_length, or raise --max_skipped_share."
             )
         return self
@@ -91,11 +91,11 @@ def tokenize_pairs(records: Iterable[Any], tokenizer: Any, **settings: Any) -> P
     rows = ((row, f"Row {row}", record) for row, record in enumerate(without_padding(records)))
     stream = BytesIO()
     options = TokenSettings.parse({"chat_template_date": date.today()} | settings)
-    index, account = _write_pairs(rows, tokenizer, options, stream)
-    if account.cut or account.skipped:
-        log.warning(account.describe())
+    index, counts = _write_pairs(rows, tokenizer, options, stream)
+    if counts.cut or counts.skipped:
+        log.warning(counts.describe())
     pairs = Pairs.from_index(np.frombuffer(stream.getvalue(), np.int32), index)
-    return Prepared(pairs, account).checked("The data", max_skipped_share=1).pairs
+    return Prepared(pairs, counts).checked("The data", max_skipped_share=1).pairs
 
 
 def load_pairs(settings: DataSettings, split: str, tokenizer: Any, hash_includes_date: bool = False) -> Prepared:
@@ -116,9 +116,9 @@ def load_pairs(settings: DataSettings, split: str, tokenizer: Any, hash_includes
             draft.mkdir()
             with (draft / "tokens.bin").open("wb") as stream:
                 rows = source.rows(known_columns(settings))
-                index, account = _write_pairs(rows, tokenizer, settings, stream, hash_includes_date)
+                index, counts = _write_pairs(rows, tokenizer, settings, stream, hash_includes_date)
             np.save(draft / "index.npy", index)
-            (draft / "account.json").write_text(json.dumps(asdict(account)))
+            (draft / "account.json").write_text(json.dumps(asdict(counts)))
             (draft / "checksum").write_bytes(_checksum(draft))
         return _open_cached(folder)
 
@@ -140,32 +140,32 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _open_cached(folder: Path) -> Prepared:
-    account = Account(**json.loads((folder / "account.json").read_text()))
+    counts = RowCounts(**json.loads((folder / "account.json").read_text()))
     layout = Pairs.from_index(np.zeros(0, np.int32), np.asarray(np.load(folder / "index.npy", mmap_mode="r")))
     if not len(layout):
-        return Prepared(layout, account)
+        return Prepared(layout, counts)
     tokens = np.memmap(folder / "tokens.bin", np.int32, mode="r", shape=int((layout.starts + layout.lengths).max()))
-    return Prepared(replace(layout, tokens=np.asarray(tokens)), account)
+    return Prepared(replace(layout, tokens=np.asarray(tokens)), counts)
 
 
 def _write_pairs(
     rows: Rows, tokenizer: Any, settings: TokenSettings, stream: BinaryIO, hash_includes_date: bool = False
-) -> tuple[np.ndarray, Account]:
-    writer, account, encoder = PairWriter(stream), Account(), PairTokenizer(tokenizer)
+) -> tuple[np.ndarray, RowCounts]:
+    writer, counts, encoder = PairWriter(stream), RowCounts(), PairTokenizer(tokenizer)
     with tqdm(rows, "Tokenizing", unit=" rows", delay=2, leave=False) as counted:
-        rendered = _render(iter(counted), Renderer(tokenizer, settings.chat_template_date), settings, account)
+        rendered = _render(iter(counted), Renderer(tokenizer, settings.chat_template_date), settings, counts)
         for batch in _read_ahead(rendered):
             for (row, texts), whole in zip(batch.items(), encoder.encode(list(batch.values())), strict=True):
                 ids = encoder.cut(whole, settings.max_length)
                 if ids[1] == ids[2]:
-                    account.skipped.append((row, "identical responses" if ids == whole else "identical once cut"))
+                    counts.skipped.append((row, "identical responses" if ids == whole else "identical once cut"))
                     continue
-                account.kept += 1
-                account.cut += [row] * (ids != whole)
+                counts.kept += 1
+                counts.cut += [row] * (ids != whole)
                 hashed = texts.prompt if hash_includes_date else texts.undated_prompt
                 writer.add(row, ids, prompt=xxhash.xxh3_64_intdigest(hashed.encode()) >> 1)
-    account.skipped.sort()
-    return writer.index(), account
+    counts.skipped.sort()
+    return writer.index(), counts
 
 
 def _read_ahead(rendered: Iterator[tuple[int, Texts]]) -> Iterator[dict[int, Texts]]:
@@ -187,7 +187,7 @@ def _next_batch(rendered: Iterator[tuple[int, Texts]]) -> dict[int, Texts]:
     return batch
 
 
-def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, account: Account) -> Iterator[tuple[int, Texts]]:
+def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, counts: RowCounts) -> Iterator[tuple[int, Texts]]:
     layouts: dict[str, None] = {}
     count = echoes = 0
     file_has_prompts: dict[str, bool] = {}
@@ -203,15 +203,15 @@ def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, account: Ac
             comparison = read_comparison(record, settings)
             texts = renderer.render(comparison)
             prompt_format = "chat" if texts.is_chat else "plain"
-            if account.prompt_format not in ("", prompt_format):
+            if counts.prompt_format not in ("", prompt_format):
                 raise UserError("the data mixes plain text with chat. Pass --wrap_as_chat to make all of it chat.")
         except Unusable as reason:
-            account.skipped.append((row, str(reason)))
+            counts.skipped.append((row, str(reason)))
             continue
         except (UserError, RecursionError) as error:
             raise UserError(f"{place}: {error}") from None
         layouts[comparison.layout] = None
-        account.layout, account.prompt_format = " and ".join(layouts), prompt_format
+        counts.layout, counts.prompt_format = " and ".join(layouts), prompt_format
         count, echoes = count + 1, echoes + comparison.echoes_prompt
         yield row, texts
     if echoes > _MOST_ECHOES * count:

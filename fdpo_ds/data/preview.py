@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from fdpo_ds.common.storage import atomically
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.prepare import Prepared
-from fdpo_ds.storage import atomically
 
 _PERCENTILES = (0, 50, 90, 99, 100)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -19,10 +19,10 @@ _SHOWN_CHARACTERS = 600
 
 
 def describe(data: Prepared, tokenizer: Any, samples: int) -> str:
-    pairs, account = data.pairs, data.account
-    lines = [f"{account.describe()}."]
-    by_reason = defaultdict(list, {"cut": list(account.cut)} if account.cut else {})
-    for row, reason in account.skipped:
+    pairs, counts = data.pairs, data.counts
+    lines = [f"{counts.describe()}."]
+    by_reason = defaultdict(list, {"cut": list(counts.cut)} if counts.cut else {})
+    for row, reason in counts.skipped:
         by_reason[reason].append(row)
     lines += [
         f"  {reason}: rows {', '.join(map(str, rows[:10]))}{', …' * (len(rows) > 10)}"

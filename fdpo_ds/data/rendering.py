@@ -5,6 +5,7 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.columns import Unusable
 from fdpo_ds.data.dates import FIXED_DATE, prints_date
 from fdpo_ds.data.layouts import Comparison
@@ -12,7 +13,6 @@ from fdpo_ds.data.messages import Messages
 from fdpo_ds.data.replies import ChatPrompt
 from fdpo_ds.data.template import PROBE, ChatTemplate, no_place_for
 from fdpo_ds.data.tools import ToolSpelling, check_tools_are_written
-from fdpo_ds.errors import UserError
 
 MOST_CHARACTERS = 10_000_000
 

@@ -7,10 +7,10 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.messages import Messages, turn
 from fdpo_ds.data.template import PROBE, QUESTION, ChatTemplate, no_place_for
 from fdpo_ds.data.tools import check_tools_are_written
-from fdpo_ds.errors import UserError
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _OPEN_TAG = re.compile(r"(<[\w:]+>|\[THINK\])\s*\Z")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.errors import UserError
 
 _STRUCTURE = re.compile(r"""\s*+"?(\[\s*+["']?)?\s*+\{""")
 _FIRST_KEY = re.compile(r"""\s*(\[\s*\{|\{\s*["'](role|content|from|value|name|messages)["']\s*:)""")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, Json, model_validator
 
-from fdpo_ds.schema import CacheSettings, Settings
+from fdpo_ds.common.schema import CacheSettings, Effect, Settings
 
 
 def _as_list(value: Any) -> Any:
@@ -40,7 +40,7 @@ class TokenSettings(LayoutSettings):
     """Put plain text through the chat template, as a user's message and the assistant's reply."""
     chat_template_kwargs: dict[str, Any] | Json[dict[str, Any]] = Field({})
     """Arguments for the chat template, as JSON. A row's own chat_template_kwargs win."""
-    chat_template_date: date | None = None
+    chat_template_date: Annotated[date | None, Effect.EXECUTION] = None
     """The date for a template that prints today's, as 2026-01-31. Default: the day the cache first needed one."""
     max_length: int = Field(2048, ge=4)
     """The most tokens in a prompt and one response."""
@@ -49,20 +49,20 @@ class TokenSettings(LayoutSettings):
 class DataSettings(TokenSettings, CacheSettings):
     """Data"""
 
-    dataset_name: Words = Field([])
+    dataset_name: Annotated[Words, Effect.CONTENT] = Field([])
     """A hub data set, a folder, or one or more JSONL, JSON, Parquet, CSV or TSV files, gzipped or not."""
-    dataset_config: str | None = None
+    dataset_config: Annotated[str | None, Effect.CONTENT] = None
     """The hub data set's configuration."""
-    dataset_train_split: str = "train"
+    dataset_train_split: Annotated[str, Effect.CONTENT] = "train"
     """The split to use. Slices work: train[:1000], train[:90%]. Files are the split train."""
-    max_skipped_share: float = Field(0.5, ge=0, le=1)
+    max_skipped_share: Annotated[float, Effect.EXECUTION] = Field(0.5, ge=0, le=1)
     """Stop if more than this share of the rows is unusable. Ties do not count."""
 
 
 class HoldoutSettings(Settings):
     """Validation data"""
 
-    dataset_test_split: str | None = None
+    dataset_test_split: Annotated[str | None, Effect.CONTENT] = None
     """The validation split, a slice or a file. Default in training: test if eval_steps is set, else none."""
     validation_size: float | None = Field(None, gt=0)
     """Hold out this many training pairs for validation or, if under 1, this share. Prompts are never split."""

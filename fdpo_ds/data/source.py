@@ -8,9 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from fdpo_ds.common.errors import UserError, first_line
+from fdpo_ds.common.storage import hash_files, hash_values
 from fdpo_ds.data.files import file_format, read_records
-from fdpo_ds.errors import UserError, first_line
-from fdpo_ds.storage import hash_files, hash_values
 
 Rows = Iterator[tuple[int, str, Any]]
 """The row's number from 0, its place for error messages, and the record."""

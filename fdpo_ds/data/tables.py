@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.columns import column_key
-from fdpo_ds.errors import UserError
 
 _TITLE_LINES = 20
 _LARGEST_CELL = 2**26

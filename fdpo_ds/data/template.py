@@ -8,9 +8,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from fdpo_ds.common.errors import UserError, first_line
 from fdpo_ds.data.dates import at_date
 from fdpo_ds.data.messages import Messages, turn
-from fdpo_ds.errors import UserError, first_line
 
 PROBE = "fdpo0probe"
 """Text that no template writes by itself."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import tokenizers
 
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.storage import hash_values
 from fdpo_ds.data.rendering import Texts
-from fdpo_ds.errors import UserError
-from fdpo_ds.storage import hash_values
 
 Ids = list[int]
 _TAIL_CHARACTERS = 32

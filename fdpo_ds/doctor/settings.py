@@ -1,6 +1,6 @@
 from pydantic import Field
 
-from fdpo_ds.schema import Settings
+from fdpo_ds.common.schema import Settings
 
 
 class DoctorSettings(Settings):

@@ -18,18 +18,18 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fdpo_ds import libraries
-from fdpo_ds.cluster import Stopped, StopSignal
+from fdpo_ds.common import libraries
+from fdpo_ds.common.cluster import Stopped, StopSignal
 from fdpo_ds.doctor import speed, workloads
-from fdpo_ds.engine.settings import TrainSettings
 from fdpo_ds.engine.shutdown import leave_together
-from fdpo_ds.engine.train import train
 from fdpo_ds.engine.world import World
 from fdpo_ds.model import probes
 from fdpo_ds.model.devices import dtype_on, visible_devices
 from fdpo_ds.model.selection import probe_all, problem_of
 from fdpo_ds.model.settings import ScoringSettings
-from fdpo_ds.tracking.runs import Run
+from fdpo_ds.runs.run import Run
+from fdpo_ds.training.settings import TrainSettings
+from fdpo_ds.training.train import run_training
 
 _STEPS = 4
 _LOSS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.01}
@@ -78,9 +78,9 @@ def training(folder: Path, placement: str) -> dict[str, Any]:
     """One run straight through, and one that a signal stops in mid-epoch and the same command resumes."""
     world = World.join()
     batch = max(2, world.size)
-    world.on_first_rank(partial(workloads.write_model, "tiny", folder / "model"))
+    world.on_rank_0(partial(workloads.write_model, "tiny", folder / "model"))
     records = workloads.draw_records("tiny", 2 * batch)
-    world.on_first_rank(partial(workloads.write_records, records, folder / "pairs.jsonl"))
+    world.on_rank_0(partial(workloads.write_records, records, folder / "pairs.jsonl"))
     settings = {"model_name_or_path": str(folder / "model"), "dataset_name": str(folder / "pairs.jsonl")}
     settings |= {"cache_dir": str(folder / "cache"), "report_to": "none", "weight_placement": placement}
     numbers = {"global_batch_size": batch, "max_steps": _STEPS, "learning_rate": 3e-3, "beta": 0.1, "track_pairs": 0}
@@ -90,8 +90,8 @@ def training(folder: Path, placement: str) -> dict[str, Any]:
     def run(name: str) -> list[float]:
         StopSignal.listen()
         with suppress(Stopped):
-            train(TrainSettings.parse(settings | numbers | {"divergence": "dpo", "output_dir": folder / name}))
-        return world.on_first_rank(lambda: [step["loss"] for step in Run.read(folder / name).steps])
+            run_training(TrainSettings.parse(settings | numbers | {"divergence": "dpo", "output_dir": folder / name}))
+        return world.on_rank_0(lambda: [step["loss"] for step in Run.read(folder / name).steps])
 
     whole, calls = run("whole"), count()
     with register_optimizer_step_post_hook(lambda *_: None if next(calls) else signal.raise_signal(signal.SIGTERM)):

@@ -12,13 +12,13 @@ import pydantic
 import torch
 from torch import Tensor
 
+from fdpo_ds.common.errors import UserError, first_line
 from fdpo_ds.data.pack import Pack, build_pack
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine import zero
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.placement import Placement
 from fdpo_ds.engine.settings import MemorySettings
-from fdpo_ds.errors import UserError, first_line
 from fdpo_ds.model.agreement import LOGPS, Outcome, Yardstick, sample_pairs, short_windows
 from fdpo_ds.model.families import causal_lm, context_limit, is_quantized
 from fdpo_ds.model.kernels import Kernels
@@ -75,7 +75,7 @@ def confirm_kernels(placement: Placement, pairs: Pairs) -> None:
     if not (chosen := scorer.kernels).is_packed:
         return
     sample = sample_pairs(scorer.model, [ids for position in range(min(4, len(pairs))) for ids in pairs.ids(position)])
-    with torch.inference_mode(False), _with_live_adapters(scorer.model), placement.products():
+    with torch.inference_mode(False), _with_live_adapters(scorer.model), placement.matmul_context():
         pack = build_pack(sample, world.device)
 
         def trial(overrides: list[Override], with_gradients: bool) -> Callable[[], str | None]:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import hjson
 
 from fdpo_ds import shipped
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.schema import Settings
 from fdpo_ds.engine.settings import EngineSettings, OptimizerSettings
-from fdpo_ds.errors import UserError
-from fdpo_ds.schema import Settings
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 

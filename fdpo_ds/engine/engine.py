@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.pack import Pack, build_pack, to_device
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.planning import scoring_rounds
@@ -29,7 +30,6 @@ from fdpo_ds.engine.placement import Placement, Setup, should_gather
 from fdpo_ds.engine.settings import EngineSettings
 from fdpo_ds.engine.sharded import Sharded
 from fdpo_ds.engine.world import World
-from fdpo_ds.errors import UserError
 from fdpo_ds.model.families import is_quantized, obstacle_to_packing
 from fdpo_ds.model.footprint import Footprint
 from fdpo_ds.model.hub_kernels import remove_foreign_kernels
@@ -119,7 +119,7 @@ class PreferenceEngine:
     def _score_round(self, pairs: Pairs, budget: int) -> Tensor:
         device = self.world.device
         results, counts = torch.zeros(2, len(pairs), 2, device=device), to_device(token_counts(pairs), device)
-        with self.placement.products():
+        with self.placement.matmul_context():
             for positions, pack in self._packs(pairs, budget):
                 scored = self.placement.forward(pack)
                 if len(positions):
@@ -145,7 +145,7 @@ class PreferenceEngine:
         device = self.world.device
         logps = torch.zeros(len(pairs), 2, device=device)
         references, counts = to_device(ref_logps, device), to_device(token_counts(pairs), device)
-        with self.placement.products():
+        with self.placement.matmul_context():
             for positions, pack in self._packs(pairs, plan.budget):
                 own = to_device(positions, device)
                 scored = self.placement.forward(

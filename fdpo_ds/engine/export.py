@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import Parameter
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.engine.world import World
-from fdpo_ds.errors import UserError
 from fdpo_ds.model.provenance import base_hash, record_base
 from fdpo_ds.model.saving import new_model_folder, refuse_non_finite, save_tokenizer
 
@@ -48,7 +48,7 @@ def export_model(model: Any, tokenizer: Any, folder: Path, world: World, card: s
                 "and list their layers in modules_to_save next time."
             )
 
-    world.on_first_rank(write)
+    world.on_rank_0(write)
 
 
 def _adapter_ids(model: Any, tensors: dict[str, Tensor]) -> set[int]:

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
+from fdpo_ds.common.errors import MEMORY_ADVICE, UserError
 from fdpo_ds.data.pack import Pack, build_pack
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine import zero
 from fdpo_ds.engine.memory import MemoryPlan, made_up_pairs, saved_bytes
 from fdpo_ds.engine.placement import Placement
-from fdpo_ds.errors import MEMORY_ADVICE, UserError
 from fdpo_ds.model.footprint import whole_ndim
 
 _PROBE_LENGTHS = [96, 16, 16]
@@ -48,7 +48,7 @@ def fit_memory(placement: Placement, pairs: Pairs) -> MemoryPlan:
 def _rehearse(placement: Placement, pack: Pack, checkpointed_layers: int) -> float:
     """A forward and backward pass that adds zero to the gradient. Returns the bytes kept a token."""
     device = placement.setup.world.device
-    with placement.products(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with placement.matmul_context(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         logps, kept = saved_bytes(lambda: placement.forward(pack, checkpointed_layers=checkpointed_layers).logps)
         placement.backward(0 * logps.sum())
     return kept / placement.size_of(pack)

@@ -18,7 +18,7 @@ from fdpo_ds.engine.ds_config import DeepSpeedFile, warmup_steps
 from fdpo_ds.engine.memory import made_up_pairs
 from fdpo_ds.engine.settings import EngineSettings, MemorySettings
 from fdpo_ds.engine.world import World
-from fdpo_ds.model.cpu_bfloat16 import fast_products
+from fdpo_ds.model.cpu_bfloat16 import fast_matmuls
 from fdpo_ds.model.footprint import Footprint, whole_ndim
 from fdpo_ds.model.scorer import Scored, Scorer
 
@@ -89,9 +89,9 @@ class Placement(ABC):
     def masters(self) -> list[tuple[nn.Parameter, dict[str, int]]]:
         """Each parameter that DeepSpeed optimizes, with the names and sizes of the model's parameters in it."""
 
-    def products(self) -> AbstractContextManager[Any]:
+    def matmul_context(self) -> AbstractContextManager[Any]:
         """To be entered around forward and backward passes."""
-        return fast_products(self.setup.world.device, self.scorer.dtype)
+        return fast_matmuls(self.setup.world.device, self.scorer.dtype)
 
     def plan(self, pairs: Pairs, ranks: int, budget: int) -> Plan:
         return plan_packs(pairs, ranks, budget, self.setup.footprint.cost, is_padded=not self.scorer.is_packed)
@@ -107,7 +107,7 @@ class Placement(ABC):
         """A step that changes no weight."""
         for group in self.deepspeed.basic_optimizer.param_groups:
             group["lr"] = 0.0
-        with self.products():
+        with self.matmul_context():
             self.backward(0 * self.forward(self.filler()).logps.sum())
         self.step()
 

@@ -10,12 +10,12 @@ from deepspeed.utils import set_z3_leaf_modules
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.pack import Pack
 from fdpo_ds.engine import zero
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.placement import Placement, Setup
 from fdpo_ds.engine.world import World
-from fdpo_ds.errors import UserError
 from fdpo_ds.model.families import causal_lm
 from fdpo_ds.model.footprint import whole_numel
 from fdpo_ds.model.hub_kernels import without_hub_kernels

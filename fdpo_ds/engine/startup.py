@@ -12,7 +12,7 @@ from fdpo_ds.engine.world import World
 from fdpo_ds.model.families import is_quantized
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.footprint import Footprint
-from fdpo_ds.model.loading import load_model, outline_model
+from fdpo_ds.model.loading import load_model, meta_model
 from fdpo_ds.model.settings import LoraSettings
 
 
@@ -27,9 +27,9 @@ def start_engine(
     """An engine that trains or, without `lora`, one that only scores."""
     world = World.join()
     dtype = world.dtype(settings.dtype)
-    outline = outline_model(files, lora)
-    check_quantization(outline, settings, file)
-    gathers = is_quantized(outline) or should_gather(settings, file, Footprint.of(outline), dtype, world)
+    meta = meta_model(files, lora)
+    check_quantization(meta, settings, file)
+    gathers = is_quantized(meta) or should_gather(settings, file, Footprint.of(meta), dtype, world)
     with nullcontext() if gathers else sharded_loading(file, dtype):
         model = load_model(files, dtype, lora, seed, world.device)
     options = settings.given_for(EngineSettings) | {"weight_placement": "gathered" if gathers else "sharded"}

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-from fdpo_ds.cluster import Stopped, StopSignal
+from fdpo_ds.common.cluster import Stopped, StopSignal
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.engine import zero
-from fdpo_ds.errors import UserError
 from fdpo_ds.model.devices import dtype_on, free_memory
 
 Result = TypeVar("Result")
@@ -84,20 +84,20 @@ class World:
         """Every rank writes its part of a checkpoint there, and a resumed run reads them all."""
         if self.size == 1:
             return
-        mark = folder / self.on_first_rank(lambda: f".shared-{os.urandom(4).hex()}.partial")
-        self.on_first_rank(mark.touch)
+        mark = folder / self.on_rank_0(lambda: f".shared-{os.urandom(4).hex()}.partial")
+        self.on_rank_0(mark.touch)
         # A network filesystem can take a while to show a new file.
         deadline = time.monotonic() + SHARING_PATIENCE_SECONDS
         while not mark.exists() and time.monotonic() < deadline:
             time.sleep(0.5)
         blind = sorted({host for host, sees in self.gather((socket.gethostname(), mark.exists())) if not sees})
-        self.on_first_rank(mark.unlink)
+        self.on_rank_0(mark.unlink)
         if blind:
             raise UserError(
                 f"{folder} is not the same folder on {', '.join(blind)}. Put --output_dir on a shared filesystem."
             )
 
-    def on_first_rank(self, work: Callable[[], Result]) -> Result:
+    def on_rank_0(self, work: Callable[[], Result]) -> Result:
         """Every rank gets rank 0's result, or its UserError."""
         outcome: list[Any] = [None]
         if self.rank == 0:

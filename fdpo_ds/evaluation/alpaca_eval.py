@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.messages import Messages, turn
-from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.answers import Answerer
 from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, recorded_answer, sample
 from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Number, Pinned, Row, read_rows, read_template
-from fdpo_ds.evaluation.judge import Judge, check_failures
+from fdpo_ds.evaluation.candidates import Candidate
 from fdpo_ds.evaluation.length_control import LengthControl
 from fdpo_ds.evaluation.settings import AlpacaEvalSettings
-from fdpo_ds.evaluation.subjects import Subject
-from fdpo_ds.evaluation.templates import filled
-from fdpo_ds.evaluation.verdicts import Judgment
+from fdpo_ds.generation.templates import filled
+from fdpo_ds.judging.judge import Judge, check_failures
+from fdpo_ds.judging.verdicts import Judgment
 
 _HUB = "https://huggingface.co/datasets/tatsu-lab/alpaca_eval/resolve/2edc6fad8be6b14ea7230aabfd08188da6b8b814"
 BASELINE = Pinned(
@@ -62,10 +62,10 @@ class AlpacaEval(Benchmark):
     """Rows are always keyed by their instruction's position in the baseline, whatever their order in a file."""
 
     def __init__(
-        self, settings: AlpacaEvalSettings, subjects: list[Subject], answerer: Answerer, judge: Judge | None
+        self, settings: AlpacaEvalSettings, candidates: list[Candidate], answerer: Answerer, judge: Judge | None
     ) -> None:
         super().__init__(answerer, judge)
-        self._settings, self._subjects = settings, subjects
+        self._settings, self._candidates = settings, candidates
         self._files = BenchmarkFiles(settings.data_dir, settings.cache_dir)
         self._baseline = [row for _, row in read_rows(self._files.get(BASELINE), _Output)]
         self._chosen = sample(len(self._baseline), settings.max_prompts, settings.seed)
@@ -79,23 +79,23 @@ class AlpacaEval(Benchmark):
             self._recorded = self._read(settings.annotations, _Annotation, "generator_2")
         elif settings.model_outputs:
             self._recorded = self._read(settings.model_outputs, _Output, "generator")
-        self.models = len(subjects or self._recorded)
+        self.models = len(candidates or self._recorded)
         self.most_calls = self.models * len(self._chosen)
 
     def outcomes(self) -> Iterator[Outcome]:
         for name, rows in self._recorded.items():
-            subject = Subject(name, name)
+            candidate = Candidate(name, name)
             if self._settings.annotations:
-                yield self._from_annotations(subject, rows)
+                yield self._from_annotations(candidate, rows)
             else:
-                yield self._judged(subject, [recorded_answer(rows[index].output) for index in self._chosen], {}, {})
+                yield self._judged(candidate, [recorded_answer(rows[index].output) for index in self._chosen], {}, {})
         sampling = self.answerer.protocol(_MAX_NEW_TOKENS)
         prompts = [[turn("user", self._baseline[index].instruction)] for index in self._chosen]
-        for subject in self._subjects:
+        for candidate in self._candidates:
             temperatures = [sampling["temperature"]] * len(prompts)
-            replies = self.answerer.answer(subject, prompts, temperatures, sampling["max_new_tokens"])
+            replies = self.answerer.answer(candidate, prompts, temperatures, sampling["max_new_tokens"])
             protocol = self.answerer.protocol(_MAX_NEW_TOKENS)
-            yield self._judged(subject, [reply.text for reply in replies], protocol, cut_share(replies))
+            yield self._judged(candidate, [reply.text for reply in replies], protocol, cut_share(replies))
 
     def _read(self, file: Path, kind: type[Row], model_field: str) -> dict[str, dict[int, Any]]:
         indices = {_normal(row.instruction): index for index, row in enumerate(self._baseline)}
@@ -115,10 +115,10 @@ class AlpacaEval(Benchmark):
         return models
 
     def _judged(
-        self, subject: Subject, outputs: list[str], protocol: dict[str, Any], metrics: dict[str, Any]
+        self, candidate: Candidate, outputs: list[str], protocol: dict[str, Any], metrics: dict[str, Any]
     ) -> Outcome:
         if not self.judge:
-            return self._outcome(subject, outputs, [], protocol, metrics)
+            return self._outcome(candidate, outputs, [], protocol, metrics)
         baseline = [self._baseline[index] for index in self._chosen]
         prompts = {}
         for position, (row, output) in enumerate(zip(baseline, outputs, strict=True)):
@@ -131,21 +131,21 @@ class AlpacaEval(Benchmark):
                 is_swapped = _is_swapped(baseline[position].instruction)
                 judgment = replace(judgment, value=1 + first_wins if is_swapped else 2 - first_wins)
             judgments[position] = judgment
-        return self._outcome(subject, outputs, judgments, protocol | self.judge.protocol(judgments), metrics)
+        return self._outcome(candidate, outputs, judgments, protocol | self.judge.protocol(judgments), metrics)
 
-    def _from_annotations(self, subject: Subject, rows: dict[int, _Annotation]) -> Outcome:
+    def _from_annotations(self, candidate: Candidate, rows: dict[int, _Annotation]) -> Outcome:
         file, own = self._settings.annotations, [rows.get(index) for index in self._chosen]
         judgments = [_recorded_judgment(row.preference) if row else Judgment(None, "missing") for row in own]
-        check_failures(judgments, len(own), self._settings.max_failed_share, f"of {subject.name} in {file}")
+        check_failures(judgments, len(own), self._settings.max_failed_share, f"of {candidate.name} in {file}")
         annotators = sorted({row.annotator for row in rows.values() if row.annotator}) or ["unnamed"]
         if len(annotators) > 1:
-            raise UserError(f"{file} mixes the judges {' and '.join(annotators)} for {subject.name}. Keep one.")
+            raise UserError(f"{file} mixes the judges {' and '.join(annotators)} for {candidate.name}. Keep one.")
         protocol = {"judge": annotators[0], "judge_mode": "recorded"}
-        return self._outcome(subject, [row.output_2 if row else None for row in own], judgments, protocol, {})
+        return self._outcome(candidate, [row.output_2 if row else None for row in own], judgments, protocol, {})
 
     def _outcome(
         self,
-        subject: Subject,
+        candidate: Candidate,
         outputs: Sequence[str | None],
         judgments: list[Judgment],
         protocol: dict[str, Any],
@@ -154,7 +154,7 @@ class AlpacaEval(Benchmark):
         baseline = [self._baseline[index] for index in self._chosen]
         answered = [(position, output) for position, output in enumerate(outputs) if output is not None]
         metrics = metrics | {"avg_length": int(np.mean([len(output) for _, output in answered]))}
-        rows = [baseline[i].model_dump() | {"output": output, "generator": subject.name} for i, output in answered]
+        rows = [baseline[i].model_dump() | {"output": output, "generator": candidate.name} for i, output in answered]
         files = {"model_outputs.json": json.dumps(rows, indent=2)}
         if judgments:
             wins = np.array([judgment.value for judgment in judgments], float) - 1
@@ -165,10 +165,10 @@ class AlpacaEval(Benchmark):
                 for position, output in answered:
                     gaps[position] = len(baseline[position].output) - len(output)
                 metrics["length_controlled_winrate"] = self._control.win_rate(wins, gaps)
-            rows = [_annotation(baseline[i], output, subject.name, protocol, judgments[i]) for i, output in answered]
+            rows = [_annotation(baseline[i], output, candidate.name, protocol, judgments[i]) for i, output in answered]
             files["annotations.json"] = json.dumps(rows, indent=2)
         protocol = protocol | {"prompts": len(baseline), "altered_files": self._files.altered}
-        return Outcome(subject, protocol, metrics, judgments, files)
+        return Outcome(candidate, protocol, metrics, judgments, files)
 
 
 def _normal(text: str) -> str:

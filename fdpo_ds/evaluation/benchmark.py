@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from fdpo_ds.evaluation.answers import Answerer
-from fdpo_ds.evaluation.judge import Judge
-from fdpo_ds.evaluation.replies import Reply
-from fdpo_ds.evaluation.subjects import Subject
-from fdpo_ds.evaluation.thinking import has_thinking, without_thinking
-from fdpo_ds.evaluation.verdicts import Judgment
+from fdpo_ds.evaluation.candidates import Candidate
+from fdpo_ds.generation.replies import Reply
+from fdpo_ds.generation.thinking import has_thinking, without_thinking
+from fdpo_ds.judging.judge import Judge
+from fdpo_ds.judging.verdicts import Judgment
 
 
 @dataclass(frozen=True)
 class Outcome:
-    subject: Subject
+    candidate: Candidate
     protocol: dict[str, Any]
     """All that must be equal for two results to be averaged."""
     metrics: dict[str, Any]

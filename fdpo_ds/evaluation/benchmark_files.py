@@ -12,10 +12,10 @@ from urllib.request import urlopen
 import fsspec
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
+from fdpo_ds.common.errors import UserError, first_line
+from fdpo_ds.common.storage import atomically
 from fdpo_ds.data.columns import column_key
 from fdpo_ds.data.files import read_records
-from fdpo_ds.errors import UserError, first_line
-from fdpo_ds.storage import atomically
 
 log = logging.getLogger(__name__)
 

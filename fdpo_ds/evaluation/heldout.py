@@ -6,32 +6,33 @@ from typing import Any
 
 import numpy as np
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.dates import FIXED_DATE
 from fdpo_ds.data.holdout import load_splits
 from fdpo_ds.data.layouts import Comparison, known_columns, read_comparison
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.prepare import load_usable_pairs
 from fdpo_ds.data.rendering import Renderer
-from fdpo_ds.data.run_dates import RECORD_KEY, run_dates
 from fdpo_ds.data.settings import DataSettings, HoldoutSettings
 from fdpo_ds.data.source import find_source, split_names
 from fdpo_ds.data.tokenize import PairTokenizer
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.engine import token_counts
-from fdpo_ds.engine.reference import reference_pass
 from fdpo_ds.engine.settings import EngineSettings
-from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.benchmark import sample
+from fdpo_ds.evaluation.candidates import Candidate
 from fdpo_ds.evaluation.settings import ValidationSettings
-from fdpo_ds.evaluation.subjects import Subject
 from fdpo_ds.model.families import obstacle_to_packing
 from fdpo_ds.model.files import ModelFiles
-from fdpo_ds.model.loading import outline_model
+from fdpo_ds.model.loading import meta_model
 from fdpo_ds.model.settings import ScoringSettings
 from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.settings import ObjectiveSettings
-from fdpo_ds.tracking.displacement import Snapshot, snapshot_folder
+from fdpo_ds.runs.displacement import Snapshot
+from fdpo_ds.runs.folder import RunFolder
+from fdpo_ds.training.reference import reference_pass
+from fdpo_ds.training.run_dates import run_dates
 
 _METRICS = {
     "loss": "loss",
@@ -42,14 +43,14 @@ _METRICS = {
 }
 
 
-def with_run_defaults(settings: ValidationSettings, subject: Subject) -> ValidationSettings:
+def with_run_defaults(settings: ValidationSettings, candidate: Candidate) -> ValidationSettings:
     names = {*DataSettings.model_fields, *ObjectiveSettings.model_fields} - {"cache_dir"}
     names |= set() if settings.given_for(HoldoutSettings) else set(HoldoutSettings.model_fields)
-    own = {name: value for name, value in subject.run_settings.items() if name in names and value is not None}
+    own = {name: value for name, value in candidate.run_settings.items() if name in names and value is not None}
     for name in own.keys() & {"dataset_train_split", "dataset_test_split"}:
-        own[name] = subject.as_trained(own[name])
-    own["dataset_name"] = list(map(subject.as_trained, own.get("dataset_name", [])))
-    return settings.with_defaults(**own, **subject.scoring_settings)
+        own[name] = candidate.as_trained(own[name])
+    own["dataset_name"] = list(map(candidate.as_trained, own.get("dataset_name", [])))
+    return settings.with_defaults(**own, **candidate.scoring_settings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,30 +62,39 @@ class HeldOut:
     """By row, the first for each prompt."""
 
     @classmethod
-    def of(cls, subject: Subject, settings: ValidationSettings) -> "HeldOut":
-        names_its_split, settings = bool(settings.dataset_test_split), with_run_defaults(settings, subject)
+    def of(cls, candidate: Candidate, settings: ValidationSettings) -> "HeldOut":
+        names_its_split, settings = bool(settings.dataset_test_split), with_run_defaults(settings, candidate)
         if not settings.dataset_name:
-            raise UserError(f"{subject.name} is not a run's model, so give its prompts with --dataset_name.")
-        split = settings.dataset_train_split if settings.validation_size else _held_out_split(subject, settings)
+            raise UserError(f"{candidate.name} is not a run's model, so give its prompts with --dataset_name.")
+        split = settings.dataset_train_split if settings.validation_size else _held_out_split(candidate, settings)
         dates = None
-        if subject.run:
+        if candidate.run:
             # Held-out prompts are formatted on the training date, whichever split they come from.
-            dates = run_dates(settings, settings.validation_size, None, subject.tokenizer, subject.record, subject.run)
+            dates = run_dates(
+                settings,
+                settings.validation_size,
+                None,
+                candidate.tokenizer,
+                candidate.record,
+                RunFolder(candidate.run),
+            )
         day = dates.train if dates else settings.chat_template_date or FIXED_DATE
         settings = settings.model_copy(update={"chat_template_date": day})
-        if subject.run or settings.validation_size:
-            splits = load_splits(settings, settings.validation_size, split, subject.tokenizer, dates)
-            trained_on = subject.record.get("identity", {}).get("train data")
+        if candidate.run or settings.validation_size:
+            splits = load_splits(settings, settings.validation_size, split, candidate.tokenizer, dates)
+            trained_on = candidate.record and candidate.record.data_fingerprint("train")
             is_known = names_its_split or trained_on in (None, splits["train"].pairs.fingerprint())
-            if not (is_known or (settings.validation_size and _has_same_hold_out(subject, splits["validation"].pairs))):
+            if not (
+                is_known or (settings.validation_size and _has_same_hold_out(candidate, splits["validation"].pairs))
+            ):
                 raise UserError(
-                    f"{', '.join(settings.dataset_name)} with these settings is not what {subject.run} trained on, so "
-                    "it is unknown which prompts are held out. Give that data with --dataset_name, or other prompts "
+                    f"{', '.join(settings.dataset_name)} with these settings is not what {candidate.run} trained on, "
+                    "so it is unknown which prompts are held out. Give that data with --dataset_name, or other prompts "
                     "with --dataset_test_split."
                 )
             pairs = splits["validation"].pairs
         else:
-            pairs = load_usable_pairs(settings, split, subject.tokenizer).pairs
+            pairs = load_usable_pairs(settings, split, candidate.tokenizer).pairs
         prompts, firsts = np.unique(pairs.prompts, return_index=True)
         chosen = sample(len(prompts), settings.max_prompts or settings.prompts, settings.seed)
         wanted = set(pairs.rows[firsts[chosen]].tolist())
@@ -97,7 +107,7 @@ class HeldOut:
 
     def metrics(self, policy: ModelFiles, reference: ModelFiles) -> dict[str, float]:
         # Both take one path, or their rounding errors would not cancel.
-        path = {"scoring_path": "plain"} if obstacle_to_packing(outline_model(policy)) else {}
+        path = {"scoring_path": "plain"} if obstacle_to_packing(meta_model(policy)) else {}
         engine = EngineSettings.parse(self.settings.given_for(ScoringSettings) | path)
         file = DeepSpeedFile.read(None).for_scoring(offload=False)
         while True:
@@ -117,41 +127,41 @@ def prompt_tokens(comparisons: list[Comparison], tokenizer: Any, max_length: int
     return [encoder.cut(ids, max_length)[0] for ids in encoder.encode(list(map(renderer.render, comparisons)))]
 
 
-def reference_of(subject: Subject, settings: ValidationSettings) -> Subject | None:
-    """It reads the subject's own tokens, as it does in training."""
+def reference_of(candidate: Candidate, settings: ValidationSettings) -> Candidate | None:
+    """It reads the candidate's own tokens, as it does in training."""
     names = [settings.ref_model_name_or_path] if settings.ref_model_name_or_path else []
-    if not names and subject.files.adapter:
-        names.append(subject.files.base_name)
-    if subject.run and not settings.ref_model_name_or_path:
-        stated = subject.run_settings
-        names.append(subject.as_trained(stated["ref_model_name_or_path"] or stated["model_name_or_path"]))
+    if not names and candidate.files.adapter:
+        names.append(candidate.files.base_name)
+    if candidate.run and not settings.ref_model_name_or_path:
+        stated = candidate.run_settings
+        names.append(candidate.as_trained(stated["ref_model_name_or_path"] or stated["model_name_or_path"]))
     for name in names:
-        reference = Subject(name, name, subject.trust_remote_code, like=subject)
-        if not subject.run or reference.files.fingerprint == subject.record["facts"]["reference_fingerprint"]:
+        reference = Candidate(name, name, candidate.trust_remote_code, like=candidate)
+        if not candidate.record or reference.files.fingerprint == candidate.record.facts["reference_fingerprint"]:
             return reference
-    if subject.run:
+    if candidate.run:
         raise UserError(
-            f"{names[-1]} does not have the weights of the reference that {subject.run} trained with. "
+            f"{names[-1]} does not have the weights of the reference that {candidate.run} trained with. "
             "Give that model with --ref_model_name_or_path."
         )
     return None
 
 
-def _has_same_hold_out(subject: Subject, pairs: Pairs) -> bool:
+def _has_same_hold_out(candidate: Candidate, pairs: Pairs) -> bool:
     """The first release ended some templates' responses with other tokens. Its runs' snapshots name their hold-out."""
-    file = next(snapshot_folder(subject.run, "validation").glob("*.parquet"), None) if subject.run else None
-    if file is None or RECORD_KEY in subject.record:
+    file = next(RunFolder(candidate.run).snapshots("validation").glob("*.parquet"), None) if candidate.run else None
+    if file is None or not candidate.record or candidate.record.has("template_dates"):
         return False
     then = Snapshot.read(file).columns
     return np.array_equal(then["row"], pairs.rows) and np.array_equal(then["prompt_tokens"], pairs.lengths[:, 0])
 
 
-def _held_out_split(subject: Subject, settings: ValidationSettings) -> str:
+def _held_out_split(candidate: Candidate, settings: ValidationSettings) -> str:
     if settings.dataset_test_split:
         return settings.dataset_test_split
     names = split_names(settings.dataset_name[0], settings.dataset_config)
     # Files are the split train. Given for a model that is not a run's, they are the prompts to use.
-    candidates = ["validation", "test", "test_prefs"] + ["train"] * (not subject.run and names == ["train"])
+    candidates = ["validation", "test", "test_prefs"] + ["train"] * (not candidate.run and names == ["train"])
     if split := next((name for name in candidates if name in names), None):
         return settings.dataset_train_split if split == "train" else split
-    raise UserError(f"{subject.name} has no held-out data. Give a split or a file with --dataset_test_split.")
+    raise UserError(f"{candidate.name} has no held-out data. Give a split or a file with --dataset_test_split.")

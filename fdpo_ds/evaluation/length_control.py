@@ -8,7 +8,7 @@ from pydantic import FiniteFloat
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.evaluation.benchmark_files import Number, Row, read_rows
 
 _GAMED_WEIGHT = 0.1

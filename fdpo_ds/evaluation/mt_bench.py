@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.storage import hash_values
 from fdpo_ds.data.messages import Messages, turn
-from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.answers import Answerer
 from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, json_lines, recorded_answer, sample
 from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Number, Pinned, Row, read_rows
-from fdpo_ds.evaluation.judge import Judge, check_failures
+from fdpo_ds.evaluation.candidates import Candidate
 from fdpo_ds.evaluation.settings import MtBenchSettings
-from fdpo_ds.evaluation.subjects import Subject
-from fdpo_ds.evaluation.templates import filled
-from fdpo_ds.evaluation.verdicts import Judgment, mark
-from fdpo_ds.storage import hash_values
+from fdpo_ds.generation.templates import filled
+from fdpo_ds.judging.judge import Judge, check_failures
+from fdpo_ds.judging.verdicts import Judgment, mark
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +75,10 @@ class _Graded(Row):
 
 class MtBench(Benchmark):
     def __init__(
-        self, settings: MtBenchSettings, subjects: list[Subject], answerer: Answerer, judge: Judge | None
+        self, settings: MtBenchSettings, candidates: list[Candidate], answerer: Answerer, judge: Judge | None
     ) -> None:
         super().__init__(answerer, judge)
-        self._settings, self._subjects = settings, subjects
+        self._settings, self._candidates = settings, candidates
         self._files = BenchmarkFiles(settings.data_dir, settings.cache_dir)
         questions = [row for _, row in read_rows(self._files.get(QUESTIONS), _Question)]
         self._known = {question.question_id for question in questions}
@@ -93,7 +93,7 @@ class MtBench(Benchmark):
             if missing := {question.template_name(number) for question, number in self._items} - self._templates.keys():
                 raise UserError(f"{file} lacks the prompt {min(missing)}. Use the original file.")
         self._recorded = list(self._from_judgments(settings.judgments)) if settings.judgments else []
-        self.models = len(subjects or self._answers or self._recorded)
+        self.models = len(candidates or self._answers or self._recorded)
         self.most_calls = self.models * len(self._items)
 
     def outcomes(self) -> Iterator[Outcome]:
@@ -101,11 +101,11 @@ class MtBench(Benchmark):
         for name, answers in self._answers.items():
             turns = [answers[one.question_id] for one in self._questions]
             yield self._judged(
-                Subject(name, name), [(recorded_answer(a), recorded_answer(b)) for a, b in turns], {}, {}
+                Candidate(name, name), [(recorded_answer(a), recorded_answer(b)) for a, b in turns], {}, {}
             )
-        yield from map(self._converse, self._subjects)
+        yield from map(self._converse, self._candidates)
 
-    def _converse(self, subject: Subject) -> Outcome:
+    def _converse(self, candidate: Candidate) -> Outcome:
         sampling, fixed = self.answerer.protocol(_MAX_NEW_TOKENS, _BY_CATEGORY), self._settings.temperature
         temperatures = [
             _FASTCHAT_TEMPERATURES.get(question.category, 0) if fixed is None else fixed for question in self._questions
@@ -114,34 +114,36 @@ class MtBench(Benchmark):
         replies = []
         for number in (0, 1):
             chats = [[*chat, turn("user", one.turns[number])] for chat, one in zip(chats, self._questions, strict=True)]
-            new = self.answerer.answer(subject, chats, temperatures, sampling["max_new_tokens"])
+            new = self.answerer.answer(candidate, chats, temperatures, sampling["max_new_tokens"])
             chats = [[*chat, turn("assistant", reply.text)] for chat, reply in zip(chats, new, strict=True)]
             replies += new
         answers = [(chat[1]["content"], chat[3]["content"]) for chat in chats]
-        return self._judged(subject, answers, self.answerer.protocol(_MAX_NEW_TOKENS, _BY_CATEGORY), cut_share(replies))
+        return self._judged(
+            candidate, answers, self.answerer.protocol(_MAX_NEW_TOKENS, _BY_CATEGORY), cut_share(replies)
+        )
 
     def _judged(
-        self, subject: Subject, answers: list[Turns], protocol: dict[str, Any], metrics: dict[str, Any]
+        self, candidate: Candidate, answers: list[Turns], protocol: dict[str, Any], metrics: dict[str, Any]
     ) -> Outcome:
         metrics = metrics | {"avg_length": np.mean([len(text) for turns in answers for text in turns])}
         rows = (
             {
                 "question_id": question.question_id,
-                "answer_id": hash_values(subject.name, question.question_id, turns),
-                "model_id": subject.name,
+                "answer_id": hash_values(candidate.name, question.question_id, turns),
+                "model_id": candidate.name,
                 "choices": [{"index": 0, "turns": turns}],
             }
             for question, turns in zip(self._questions, answers, strict=True)
         )
         files = {"model_answer.jsonl": json_lines(rows)}
         if not self.judge:
-            return self._outcome(subject, [], protocol, metrics, files)
+            return self._outcome(candidate, [], protocol, metrics, files)
         prompts = [self._prompt(*item, turns) for item, turns in zip(self._items, 2 * answers, strict=True)]
         judgments = self.judge.grade(prompts)
         files["model_judgment.jsonl"] = json_lines(
             {
                 "question_id": question.question_id,
-                "model": subject.name,
+                "model": candidate.name,
                 "judge": [self.judge.name, question.template_name(number)],
                 "user_prompt": prompt[-1]["content"],
                 "judgment": judgment.reply and judgment.reply.text,
@@ -152,7 +154,7 @@ class MtBench(Benchmark):
             }
             for (question, number), prompt, judgment in zip(self._items, prompts, judgments, strict=True)
         )
-        return self._outcome(subject, judgments, protocol | self.judge.protocol(judgments), metrics, files)
+        return self._outcome(candidate, judgments, protocol | self.judge.protocol(judgments), metrics, files)
 
     def _prompt(self, question: _Question, number: int, answers: Turns) -> Messages:
         template = self._templates[question.template_name(number)]
@@ -188,11 +190,11 @@ class MtBench(Benchmark):
                 log.info("%s: %d rows are reruns. Each turn's last usable mark counts.", name, repeats)
             check_failures(judgments, len(own), self._settings.max_failed_share, f"of {name} in {file}")
             protocol = {"judge": judge, "judge_mode": "recorded"}
-            yield self._outcome(Subject(name, name), judgments, protocol, {"reruns": repeats}, {})
+            yield self._outcome(Candidate(name, name), judgments, protocol, {"reruns": repeats}, {})
 
     def _outcome(
         self,
-        subject: Subject,
+        candidate: Candidate,
         judgments: list[Judgment],
         protocol: dict[str, Any],
         metrics: dict[str, Any],
@@ -205,5 +207,5 @@ class MtBench(Benchmark):
                     marks.setdefault(name, []).append(judgment.value)
         protocol = protocol | {"prompts": len(self._questions), "altered_files": self._files.altered}
         return Outcome(
-            subject, protocol, {name: np.mean(own) for name, own in marks.items()} | metrics, judgments, files
+            candidate, protocol, {name: np.mean(own) for name, own in marks.items()} | metrics, judgments, files
         )

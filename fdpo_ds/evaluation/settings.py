@@ -1,30 +1,14 @@
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, Json, PositiveInt, model_validator
 
+from fdpo_ds.common.schema import POSITIONAL, CacheSettings, Settings
 from fdpo_ds.data.settings import DataSettings, HoldoutSettings, Words
-from fdpo_ds.model.settings import Names, ScoringSettings
+from fdpo_ds.generation.settings import GenerationSettings
+from fdpo_ds.judging.settings import JudgeSettings
+from fdpo_ds.model.settings import Names
 from fdpo_ds.objective.settings import ObjectiveSettings
-from fdpo_ds.schema import POSITIONAL, SECRET, CacheSettings, Settings
-
-
-def _checked_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("Write it like http://localhost:8000/v1")
-    if "@" in parts.netloc or parts.query or parts.fragment:
-        raise ValueError("It is stored with the results, so it cannot hold a key or a query. Set the key's variable")
-    try:
-        is_whole = parts.port != 0 and parts.hostname.encode("idna") and url.isprintable() and " " not in url
-    except ValueError:
-        is_whole = False
-    if not is_whole:
-        raise ValueError(
-            "Its host or port is not valid. Write it like http://localhost:8000/v1, with a port up to 65535"
-        )
-    return url.rstrip("/").removesuffix("/chat/completions")
 
 
 def _epochs(value: Any) -> Any:
@@ -37,11 +21,10 @@ def _checked_epochs(epochs: list[str]) -> list[str]:
     return epochs
 
 
-Url = Annotated[str, AfterValidator(_checked_url)]
 Epochs = Annotated[Names, BeforeValidator(_epochs), AfterValidator(_checked_epochs)]
 
 
-class SubjectSettings(Settings):
+class CandidateSettings(Settings):
     """Evaluation"""
 
     models: Annotated[Words, POSITIONAL] = Field([])
@@ -62,43 +45,7 @@ class SubjectSettings(Settings):
     """Check models and files, print the most judge calls that would be made, and stop."""
 
 
-class GenerationSettings(ScoringSettings):
-    """Generation"""
-
-    temperature: float | None = Field(None, ge=0)
-    """0 is greedy. Default: 0.7, as in the paper; for MT-Bench, FastChat's for each category."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Sample from the likeliest tokens that make up this share. A model's own sampling defaults are not used."""
-    max_new_tokens: PositiveInt | None = None
-    """The longest answer. Default: 512 for validation, 2048 for AlpacaEval, 1024 for MT-Bench."""
-    generation_batch_size: PositiveInt | None = None
-    """The answers in progress on each device. Default: fitted to its memory."""
-    server_url: Annotated[Url | None, SECRET] = None
-    """Get answers from this OpenAI-compatible server. Its key is $SERVER_API_KEY. Default: generate in process."""
-    served_model_name: str | None = None
-    """The server's name for the one model given. Default: the name or path that the server lists for it."""
-
-
-class JudgeSettings(Settings):
-    """Judge"""
-
-    judge: str | None = None
-    """A model at judge_url or, without that, a hub model or folder to run in process. Default: no judge."""
-    judge_url: Annotated[Url | None, SECRET] = None
-    """An OpenAI-compatible endpoint. Its key is $JUDGE_API_KEY, or $OPENAI_API_KEY for https://api.openai.com/v1."""
-    judge_max_tokens: PositiveInt | None = None
-    """The longest reply of a judge, with its reasoning. Default: the server's own limit, or 8192 in process."""
-    max_failed_share: float = Field(0.05, ge=0, lt=1)
-    """Stop with an error if more than this share of one model's judgments is unusable."""
-    concurrency: int = Field(16, ge=1, le=1000)
-    """Requests in flight to a server."""
-    request_timeout: float = Field(300, gt=0)
-    """Seconds to wait for one whole reply."""
-    max_retries: int = Field(8, ge=0)
-    """Further tries after a rate limit, a time-out or a server's error."""
-
-
-class EvalSettings(JudgeSettings, GenerationSettings, SubjectSettings, CacheSettings):
+class EvalSettings(JudgeSettings, GenerationSettings, CandidateSettings, CacheSettings):
     benchmark: ClassVar[str]
     prompts: ClassVar[int]
     calls_a_prompt: ClassVar[int]

@@ -7,25 +7,26 @@ from typing import Any
 
 import numpy as np
 
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.storage import hash_values
 from fdpo_ds.data.dates import prints_date
 from fdpo_ds.data.layouts import Comparison
 from fdpo_ds.data.messages import turn
 from fdpo_ds.data.settings import TokenSettings
-from fdpo_ds.errors import UserError
 from fdpo_ds.evaluation.answers import Answerer
 from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, json_lines
 from fdpo_ds.evaluation.benchmark_files import read_template
+from fdpo_ds.evaluation.candidates import Candidate, find_candidates
 from fdpo_ds.evaluation.heldout import HeldOut, prompt_tokens, reference_of, with_run_defaults
-from fdpo_ds.evaluation.judge import Judge
-from fdpo_ds.evaluation.replies import Prompt, Reply
 from fdpo_ds.evaluation.settings import ValidationSettings
-from fdpo_ds.evaluation.subjects import Subject, find_subjects
-from fdpo_ds.evaluation.templates import filled, readable
-from fdpo_ds.evaluation.thinking import without_thinking
-from fdpo_ds.evaluation.verdicts import Judgment
+from fdpo_ds.generation.replies import Prompt, Reply
+from fdpo_ds.generation.templates import filled, readable
+from fdpo_ds.generation.thinking import without_thinking
+from fdpo_ds.judging.judge import Judge
+from fdpo_ds.judging.verdicts import Judgment
 from fdpo_ds.objective.settings import ObjectiveSettings
-from fdpo_ds.storage import hash_values
-from fdpo_ds.tracking.comparison import mean_and_margin
+from fdpo_ds.reports.comparison import mean_and_margin
+from fdpo_ds.training.identity import experiment
 
 _MAX_NEW_TOKENS = 512
 _TIE = Judgment(0.5)
@@ -52,37 +53,37 @@ Which response is better? Reply with one letter, A or B, and nothing else."""
 
 @dataclass(frozen=True)
 class _Match:
-    subject: Subject
+    candidate: Candidate
     data: HeldOut
-    reference: Subject | None
-    opponent: Subject | None
+    reference: Candidate | None
+    opponent: Candidate | None
     """None for the data's chosen answers, and where there is no judge."""
     against: dict[str, Any]
 
 
 class Validation(Benchmark):
     def __init__(
-        self, settings: ValidationSettings, subjects: list[Subject], answerer: Answerer, judge: Judge | None
+        self, settings: ValidationSettings, candidates: list[Candidate], answerer: Answerer, judge: Judge | None
     ) -> None:
         super().__init__(answerer, judge)
         self._settings, self._sampling = settings, answerer.protocol(_MAX_NEW_TOKENS)
         file = settings.judge_prompt
         self._template = read_template(file, "prompt", "response_a", "response_b") if file else JUDGE_PROMPT
         is_named = settings.against not in (["reference"], ["chosen"])
-        rivals = find_subjects(settings.against, ["all"], settings.trust_remote_code) if is_named else []
+        rivals = find_candidates(settings.against, ["all"], settings.trust_remote_code) if is_named else []
         self._matches: list[_Match] = []
-        for subject in subjects:
-            if subject in rivals:
+        for candidate in candidates:
+            if candidate in rivals:
                 continue
             before = self._matches[-1] if self._matches else None
-            if before and subject.run and before.subject.run == subject.run:
+            if before and candidate.run and before.candidate.run == candidate.run:
                 data, reference = before.data, before.reference
             else:
-                data, reference = HeldOut.of(subject, settings), reference_of(subject, settings)
-            opponent, against = self._opponent(subject, reference, rivals) if judge else (None, {})
+                data, reference = HeldOut.of(candidate, settings), reference_of(candidate, settings)
+            opponent, against = self._opponent(candidate, reference, rivals) if judge else (None, {})
             if opponent:
                 answerer.check(opponent)
-            self._matches.append(_Match(subject, data, reference, opponent, against))
+            self._matches.append(_Match(candidate, data, reference, opponent, against))
         if not self._matches:
             raise UserError("--against names the very models that are evaluated. Give others.")
         self.models, self.most_calls = len(self._matches), sum(2 * len(match.data.records) for match in self._matches)
@@ -91,36 +92,36 @@ class Validation(Benchmark):
         return map(self._play, self._matches)
 
     def _opponent(
-        self, subject: Subject, reference: Subject | None, rivals: list[Subject]
-    ) -> tuple[Subject | None, dict[str, Any]]:
+        self, candidate: Candidate, reference: Candidate | None, rivals: list[Candidate]
+    ) -> tuple[Candidate | None, dict[str, Any]]:
         if self._settings.against == ["chosen"]:
             return None, {"against": "chosen"}
         if not rivals:
             if reference is None:
-                raise UserError(f"{subject.name} has no reference. Give --ref_model_name_or_path, or --against.")
+                raise UserError(f"{candidate.name} has no reference. Give --ref_model_name_or_path, or --against.")
             return reference, {"against": "reference"}
-        candidates = rivals
+        matches = rivals
         if len({rival.run for rival in rivals}) > 1:
-            candidates = [one for one in rivals if one.run_settings.get("seed") == subject.run_settings.get("seed")]
-        if is_by_epoch := len(candidates) > 1:
-            candidates = [one for one in candidates if one.epoch == subject.epoch]
-        if len(candidates) != 1:
+            matches = [one for one in rivals if one.run_settings.get("seed") == candidate.run_settings.get("seed")]
+        if is_by_epoch := len(matches) > 1:
+            matches = [one for one in matches if one.epoch == candidate.epoch]
+        if len(matches) != 1:
             raise UserError(
-                f"--against has {len(candidates)} models with the seed and epoch of {subject.name}, and needs one. "
+                f"--against has {len(matches)} models with the seed and epoch of {candidate.name}, and needs one. "
                 "Give one run for each seed, or a single model such as RUN/final, or choose --epochs that both have."
             )
-        (rival,) = candidates
-        if not rival.run:
+        (rival,) = matches
+        if not rival.record:
             return rival, {"against": rival.name, "opponent": rival.location}
         label = rival.run_settings["divergence"] + f" at epoch {rival.epoch:.3g}" * (not is_by_epoch)
-        return rival, {"against": label, "opponent": hash_values(rival.record["identity"] | {"seed": None})}
+        return rival, {"against": label, "opponent": experiment(rival.record.identity)}
 
-    def _answers(self, subject: Subject, data: HeldOut, settings: ValidationSettings) -> list[Reply]:
-        comparisons, tokenizer = data.comparisons(settings), subject.tokenizer
+    def _answers(self, candidate: Candidate, data: HeldOut, settings: ValidationSettings) -> list[Reply]:
+        comparisons, tokenizer = data.comparisons(settings), candidate.tokenizer
         # Both sides of a match read one date.
         day = data.settings.chat_template_date
         prompts: list[Prompt] = list(prompt_tokens(comparisons, tokenizer, settings.max_length, day))
-        if self.answerer.served_name(subject) and not (subject.has_own_template or prints_date(tokenizer)):
+        if self.answerer.served_name(candidate) and not (candidate.has_own_template or prints_date(tokenizer)):
             # Not every server takes token ids, so they are only sent where the text would be read differently.
             whole = prompt_tokens(comparisons, tokenizer, 2**31, day)
             prompts = [
@@ -128,13 +129,13 @@ class Validation(Benchmark):
                 for one, ids, uncut in zip(comparisons, prompts, whole, strict=True)
             ]
         temperatures = [self._sampling["temperature"]] * len(prompts)
-        return self.answerer.answer(subject, prompts, temperatures, self._sampling["max_new_tokens"])
+        return self.answerer.answer(candidate, prompts, temperatures, self._sampling["max_new_tokens"])
 
     def _play(self, match: _Match) -> Outcome:
-        subject, data = match.subject, match.data
-        metrics: dict[str, Any] = data.metrics(subject.files, match.reference.files) if match.reference else {}
+        candidate, data = match.candidate, match.data
+        metrics: dict[str, Any] = data.metrics(candidate.files, match.reference.files) if match.reference else {}
         comparisons = data.comparisons()
-        prompts, replies = list(map(_readable, comparisons)), self._answers(subject, data, data.settings)
+        prompts, replies = list(map(_readable, comparisons)), self._answers(candidate, data, data.settings)
         answers = [reply.text for reply in replies]
         metrics |= {"avg_length": np.mean(list(map(len, answers)))} | cut_share(replies)
         rows: list[dict[str, Any]] = [
@@ -148,7 +149,7 @@ class Validation(Benchmark):
         given = {*self._settings.given_for(ObjectiveSettings), *self._settings.given_for(TokenSettings)}
         protocol |= self._settings.model_dump(mode="json", include=given)
         if not self.judge:
-            return Outcome(subject, protocol, metrics, [], files)
+            return Outcome(candidate, protocol, metrics, [], files)
 
         orders = self._in_both_orders(self.judge, prompts, answers, others)
         judgments = [judgment for both in orders for judgment in both]
@@ -162,7 +163,7 @@ class Validation(Benchmark):
             for row, other, both, own in zip(rows, others, orders, chances, strict=True)
         )
         protocol |= match.against | self.judge.protocol(judgments) | {"judge_prompt_hash": hash_values(self._template)}
-        return Outcome(subject, protocol, metrics, judgments, files)
+        return Outcome(candidate, protocol, metrics, judgments, files)
 
     def _opposing_answers(self, match: _Match, comparisons: list[Comparison]) -> list[str]:
         if (opponent := match.opponent) is None:

@@ -8,12 +8,12 @@ from torch.nn.functional import pad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _aten = torch.ops.aten
-_PRODUCTS = {_aten.mm: _aten.mm, _aten.bmm: _aten.bmm, _aten.addmm: _aten.addmm, _aten.addmm_: _aten.addmm}
+_MATMULS = {_aten.mm: _aten.mm, _aten.bmm: _aten.bmm, _aten.addmm: _aten.addmm, _aten.addmm_: _aten.addmm}
 _FEWEST_ROWS = 32
 """BLAS sums in another order for fewer, and one flipped rounding grows to tenths of a nat over the layers."""
 
 
-class _Products(TorchDispatchMode):
+class _Matmuls(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         features = torch.cpu.get_capabilities()
@@ -22,7 +22,7 @@ class _Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if func.overloadpacket not in _PRODUCTS or args[0].dtype != torch.bfloat16:
+        if func.overloadpacket not in _MATMULS or args[0].dtype != torch.bfloat16:
             return func(*args, **kwargs)
         destination = args[0] if func.overloadpacket is _aten.addmm_ else kwargs.pop("out", None)
         *by_row, right = (tensor.to(self._dtype) for tensor in args)
@@ -30,11 +30,11 @@ class _Products(TorchDispatchMode):
         if rows < _FEWEST_ROWS:
             padding = (0, 0, 0, _FEWEST_ROWS - rows)
             by_row = [pad(part, padding) if part.ndim > 1 and part.shape[-2] == rows else part for part in by_row]
-        product = _PRODUCTS[func.overloadpacket](*by_row, right, **kwargs)[..., :rows, :]
+        product = _MATMULS[func.overloadpacket](*by_row, right, **kwargs)[..., :rows, :]
         if destination is None:
             destination = args[-1].new_empty(product.shape)
         return destination.copy_(product)
 
 
-def fast_products(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    return _Products() if device.type == "cpu" and dtype == torch.bfloat16 else nullcontext()
+def fast_matmuls(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    return _Matmuls() if device.type == "cpu" and dtype == torch.bfloat16 else nullcontext()

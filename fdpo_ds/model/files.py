@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
-from fdpo_ds.errors import UserError, first_line
+from fdpo_ds.common.errors import UserError, first_line
+from fdpo_ds.common.storage import read_stored
 from fdpo_ds.model.provenance import PICKLED_WEIGHTS, base_hash, check_base, model_hash
 from fdpo_ds.model.settings import ModelSettings
-from fdpo_ds.storage import read_stored
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHTS = (["model*.safetensors", "adapter_model.safetensors"], [PICKLED_WEIGHTS, "adapter_model.bin"])

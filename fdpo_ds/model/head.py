@@ -34,7 +34,7 @@ class FusedHead(nn.Module):
         count = math.ceil(len(per_token[0]) * len(self.weight) / logits)
         return zip(*(tensor.tensor_split(count) for tensor in per_token), strict=True)
 
-    def cross_entropy(self, hidden: Tensor, targets: Tensor, with_slopes: bool) -> tuple[Tensor, Tensor]:
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor]:
         """Each row's −log p in float32 and, if asked, its gradient with respect to the head's output."""
         logits = hidden @ self.weight.T if self.bias is None else torch.addmm(self.bias, hidden, self.weight.T)
         if self.logit_scale != 1:
@@ -42,24 +42,26 @@ class FusedHead(nn.Module):
         if self.uses_liger:
             from fdpo_ds.model.kernels import liger
 
-            losses, slopes = liger.cross_entropy(logits, targets, self.softcap, with_slopes)
+            losses, logit_grads = liger.cross_entropy(logits, targets, self.softcap, with_gradient)
         else:
-            losses, slopes = _cross_entropy(logits, targets, self.softcap, with_slopes)
-        if with_slopes and self.logit_scale != 1:
-            slopes *= self.logit_scale
-        return losses, slopes
+            losses, logit_grads = _cross_entropy(logits, targets, self.softcap, with_gradient)
+        if with_gradient and self.logit_scale != 1:
+            logit_grads *= self.logit_scale
+        return losses, logit_grads
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, with_slopes: bool) -> tuple[Tensor, Tensor]:
+def _cross_entropy(
+    logits: Tensor, targets: Tensor, softcap: float | None, with_gradient: bool
+) -> tuple[Tensor, Tensor]:
     scores, column = logits.float(), targets[:, None]
     if softcap is not None:
         squashed = (scores / softcap).tanh_()
         scores = squashed * softcap
     logps = torch.log_softmax(scores, -1, out=scores)
     target_logps = logps.gather(1, column)
-    if with_slopes:
-        slopes = logps.exp_().scatter_(1, column, target_logps.expm1())
-        logits = (slopes if softcap is None else slopes * (1 - squashed.square())).to(logits.dtype)
+    if with_gradient:
+        logit_grads = logps.exp_().scatter_(1, column, target_logps.expm1())
+        logits = (logit_grads if softcap is None else logit_grads * (1 - squashed.square())).to(logits.dtype)
     return -target_logps[:, 0], logits
 
 
@@ -74,15 +76,15 @@ class _TokenLogps(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: FusedHead, training: bool
     ) -> Tensor:
         ctx.head, ctx.is_frozen = head, not any(ctx.needs_input_grad[1:3])
-        with_slopes = training and ctx.is_frozen and ctx.needs_input_grad[0]
-        hidden_slopes = torch.empty_like(hidden) if with_slopes else hidden
+        with_gradient = training and ctx.is_frozen and ctx.needs_input_grad[0]
+        hidden_grads = torch.empty_like(hidden) if with_gradient else hidden
         losses = []
-        for states, labels, state_slopes in head.chunks(hidden, targets, hidden_slopes):
-            loss, slopes = head.cross_entropy(states, labels, with_slopes)
+        for states, labels, state_grads in head.chunks(hidden, targets, hidden_grads):
+            loss, logit_grads = head.cross_entropy(states, labels, with_gradient)
             losses.append(loss)
-            if with_slopes:
-                torch.mm(slopes, weight, out=state_slopes)
-        ctx.save_for_backward(hidden_slopes, targets)
+            if with_gradient:
+                torch.mm(logit_grads, weight, out=state_grads)
+        ctx.save_for_backward(hidden_grads, targets)
         return -torch.cat(losses)
 
     @staticmethod
@@ -97,9 +99,9 @@ class _TokenLogps(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight, dtype=torch.float32)
         grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         for states, labels, factors, grad_states in ctx.head.chunks(saved, targets, grad_losses, grad_hidden):
-            _, slopes = ctx.head.cross_entropy(states, labels, with_slopes=True)
-            grad_states.copy_((slopes @ weight) * factors)
-            grad_weight += slopes.T @ (states * factors).to(states.dtype)
+            _, logit_grads = ctx.head.cross_entropy(states, labels, with_gradient=True)
+            grad_states.copy_((logit_grads @ weight) * factors)
+            grad_weight += logit_grads.T @ (states * factors).to(states.dtype)
             if grad_bias is not None:
-                grad_bias += (slopes * factors).sum(0)
+                grad_bias += (logit_grads * factors).sum(0)
         return grad_hidden, grad_weight, grad_bias, None, None, None

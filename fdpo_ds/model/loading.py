@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, Conv1D
 
-from fdpo_ds.errors import UserError, first_line, suggestion
+from fdpo_ds.common.errors import UserError, first_line, suggestion
 from fdpo_ds.model.families import decoder_layers
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.footprint import whole_ndim
@@ -53,7 +53,7 @@ def load_model(
 
 
 @without_hub_kernels()
-def outline_model(files: ModelFiles, lora: LoraSettings | None = None) -> Any:
+def meta_model(files: ModelFiles, lora: LoraSettings | None = None) -> Any:
     """The same model without weights: enough to check settings and to plan memory, in a moment."""
     trust = {"trust_remote_code": files.settings.trust_remote_code}
     with torch.device("meta"):

@@ -1,14 +1,13 @@
 """Hashes of a model's files, and whether an adapter's base is still the one that it was trained on."""
 
 import logging
-import re
 from pathlib import Path
-from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
-from fdpo_ds.errors import UserError
-from fdpo_ds.storage import hash_files, hash_values, read_stored
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.storage import hash_files, hash_values, read_stored
+from fdpo_ds.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -22,20 +21,6 @@ class _BaseRecord(BaseModel):
     hash: str
     revision: str | None = None
     """The commit, if the base came from the hub."""
-
-
-class _RunSettings(BaseModel):
-    start: str = Field(alias="model_name_or_path")
-    trust_remote_code: bool = False
-    load_in_4bit: bool = False
-
-
-class _Run(BaseModel):
-    """What run.json says of the model that the run started from."""
-
-    settings: _RunSettings
-    identity: dict[str, Any]
-    working_dir: Path = Path()
 
 
 def model_hash(base: Path, adapter: Path | None, trust_remote_code: bool, load_in_4bit: bool) -> str:
@@ -64,8 +49,8 @@ def check_base(adapter: Path, base: Path, base_name: str) -> None:
         record = read_stored(adapter / BASE_RECORD, _BaseRecord, "Restore it, or delete it.", _RECORD_VERSION)
         is_same = record.hash == base_hash(base)
         way_out = f'If it is on the hub, set "revision": "{record.revision}"' if record.revision else way_out
-    elif is_in_run(adapter):
-        is_same = _is_base_of_run(base, base_name, adapter.parent)
+    elif run := RunFolder.holding(adapter):
+        is_same = _is_base_of_run(base, base_name, run)
     else:
         return
     if not is_same:
@@ -75,21 +60,17 @@ def check_base(adapter: Path, base: Path, base_name: str) -> None:
         )
 
 
-def is_in_run(folder: Path) -> bool:
-    folder = folder.resolve()
-    return bool(re.fullmatch(r"final|epoch-\d+", folder.name)) and (folder.parent / "run.json").exists()
-
-
-def _is_base_of_run(base: Path, base_name: str, folder: Path) -> bool:
+def _is_base_of_run(base: Path, base_name: str, run: RunFolder) -> bool:
     """For adapters without a record of their own. The run's hash also covers an adapter that it started from."""
-    run = read_stored(folder / "run.json", _Run, "Restore it.")
-    start = run.working_dir / Path(run.settings.start).expanduser()
+    record = run.read_record()
+    name = record.settings["model_name_or_path"]
+    start = record.locate(name)
     earlier_adapter = start if (start / "adapter_config.json").exists() else None
-    options = run.settings.trust_remote_code, run.settings.load_in_4bit
-    if model_hash(base, earlier_adapter, *options) == run.identity.get("starting model"):
+    options = record.settings.get("trust_remote_code", False), record.settings.get("load_in_4bit", False)
+    if model_hash(base, earlier_adapter, *options) == record.identity.get("starting model"):
         return True
-    if start.exists() or Path(run.settings.start).name == Path(base_name).name:
+    if start.exists() or Path(name).name == Path(base_name).name:
         return False
     # It may have been an adapter, without which the hash cannot be made.
-    log.warning("%s started from %s, which is not here, so its base cannot be checked.", folder, run.settings.start)
+    log.warning("%s started from %s, which is not here, so its base cannot be checked.", run.path, name)
     return True

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from fdpo_ds.common.errors import UserError, first_line
+from fdpo_ds.common.storage import atomically, refuse_to_overwrite
 from fdpo_ds.data.rendering import Renderer
-from fdpo_ds.errors import UserError, first_line
-from fdpo_ds.storage import atomically, refuse_to_overwrite
 
 
 @contextmanager

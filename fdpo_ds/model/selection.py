@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from packaging.specifiers import SpecifierSet
 
-from fdpo_ds.errors import first_line
+from fdpo_ds.common.errors import first_line
 from fdpo_ds.model import probes
 from fdpo_ds.model.families import obstacle_to_packing
 from fdpo_ds.model.kernels import Kernels

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from fdpo_ds.schema import Settings
+from fdpo_ds.common.schema import Effect, Settings
 
 
 def _names(value: Any) -> Any:
@@ -31,11 +31,11 @@ _KERNEL_GROUPS = ("liger", "triton")
 class ModelSettings(Settings):
     """Model"""
 
-    model_name_or_path: str | None = None
+    model_name_or_path: Annotated[str | None, Effect.CONTENT] = None
     """A hub model, a model folder or a PEFT adapter."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
-    chat_template_path: Path | None = None
+    chat_template_path: Annotated[Path | None, Effect.CONTENT] = None
     """A Jinja file to use in place of the model's chat template."""
 
 
@@ -72,7 +72,7 @@ class ScoringSettings(Settings):
     """The weights' and activations' type. auto is bfloat16 on a GPU and float32 on a CPU."""
     scoring_path: Literal["auto", "plain"] = "auto"
     """plain uses the model's own forward pass on padded batches. auto does so only for models that need it."""
-    kernels: Names = Field(["auto"], min_length=1)
+    kernels: Annotated[Names, Effect.EXECUTION] = Field(["auto"], min_length=1)
     """The GPU kernels that may run: auto, none, some names, or all but some, as in no-liger. See docs/kernels.md."""
 
     @field_validator("kernels")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
-from fdpo_ds.errors import UserError, suggestion
+from fdpo_ds.common.errors import UserError, suggestion
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.errors import UserError
 
 t = sympy.Symbol("t", positive=True)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.objective.divergences import Divergence
 from fdpo_ds.objective.lookup import get_divergence
 from fdpo_ds.objective.settings import ObjectiveSettings

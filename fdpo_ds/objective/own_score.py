@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.objective.divergences import EXPONENT_LIMIT, Divergence, SoundDivergence
 from fdpo_ds.objective.symbolic import exact_score
 from fdpo_ds.objective.theory import Generator

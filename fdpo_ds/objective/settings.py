@@ -3,10 +3,10 @@ from typing import Annotated
 
 from pydantic import Field, InstanceOf, PlainValidator
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.schema import POSITIONAL, Settings
 from fdpo_ds.objective.divergences import Divergence, built_in
 from fdpo_ds.objective.lookup import checked_divergence
-from fdpo_ds.schema import POSITIONAL, Settings
 
 Alpha = Annotated[float, Field(ge=-20, le=20)]
 

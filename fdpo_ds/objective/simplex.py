@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import logsumexp
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.objective.divergences import generator_formula
 from fdpo_ds.objective.formula import numeric
 from fdpo_ds.objective.theory import Generator

@@ -13,7 +13,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.objective.divergences import EXPONENT_LIMIT, Divergence, SoundDivergence
 from fdpo_ds.objective.formula import numeric, t
 from fdpo_ds.objective.theory import Generator

@@ -13,7 +13,7 @@ import mpmath
 import numpy as np
 import sympy
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.objective.divergences import built_in
 from fdpo_ds.objective.formula import numeric, parse_formula, t
 

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from fdpo_ds.cluster import STOPPED_EXIT_CODE, LocalRanks, Stopped, StopSignal
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.cluster import STOPPED_EXIT_CODE, LocalRanks, Stopped, StopSignal
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.model.devices import visible_devices
 from fdpo_ds.study.plan import Task
-from fdpo_ds.tracking.runs import read_record
 
 _POLL_SECONDS = 0.5
 
@@ -102,11 +101,11 @@ def _log_of(task: Task) -> Path:
 
 
 def _share_done(task: Task) -> float:
-    if task.is_finished:
+    if task.run.is_finished:
         return 1
     try:
-        with (task.folder / "metrics.jsonl").open("rb") as lines:
-            return sum(1 for _ in lines) / read_record(task.folder)["facts"]["total_steps"]
+        with task.run.metrics.open("rb") as lines:
+            return sum(1 for _ in lines) / task.run.read_record().total_steps
     except (OSError, KeyError, UserError):
         return 0
 

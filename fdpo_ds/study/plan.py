@@ -9,25 +9,23 @@ from typing import Any
 from pydantic import Field
 
 from fdpo_ds import shipped
+from fdpo_ds.common.errors import UserError, suggestion
+from fdpo_ds.common.schema import Settings
+from fdpo_ds.common.storage import file_name, hash_values
+from fdpo_ds.common.yaml_files import parse_yaml, read_recipe
 from fdpo_ds.data.settings import DataSettings, HoldoutSettings
 from fdpo_ds.engine.ds_config import DeepSpeedFile
-from fdpo_ds.engine.settings import TrainSettings
-from fdpo_ds.errors import UserError, suggestion
-from fdpo_ds.evaluation.settings import BENCHMARKS, BenchmarkFileSettings, EvalSettings, JudgeSettings
+from fdpo_ds.evaluation.settings import BENCHMARKS, BenchmarkFileSettings, EvalSettings
+from fdpo_ds.judging.settings import JudgeSettings
 from fdpo_ds.model.settings import LoadingSettings, ScoringSettings
-from fdpo_ds.schema import Settings
-from fdpo_ds.storage import file_name, hash_values
+from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.study.settings import StudySettings
-from fdpo_ds.tracking.folder import has_checkpoint, is_finished
-from fdpo_ds.trl_config import refuse_trl_keys
-from fdpo_ds.yaml_files import parse_yaml, read_recipe
+from fdpo_ds.training.settings import TrainSettings
+from fdpo_ds.training.trl_config import refuse_trl_keys
 
 MOST_RUNS = 1000
 _OF_THE_STUDY = ("output_dir", "dry_run", "reference_only", "mlflow_parent_run")
 _SHARED_WITH_EVALUATIONS = ("cache_dir", "report_to", "trust_remote_code")
-_OF_THE_REFERENCE = {
-    name for group in (DataSettings, HoldoutSettings, LoadingSettings, ScoringSettings) for name in group.model_fields
-} | {"ref_model_name_or_path", "eval_steps"}
 
 
 class _File(Settings):
@@ -47,24 +45,22 @@ class Task:
     settings: TrainSettings
 
     @property
-    def is_finished(self) -> bool:
-        return is_finished(self.folder)
-
-    @property
-    def has_begun(self) -> bool:
-        return self.is_finished or has_checkpoint(self.folder)
+    def run(self) -> RunFolder:
+        return RunFolder(self.folder)
 
     @property
     def reference_key(self) -> str:
-        return hash_values(self.settings.model_dump(include=_OF_THE_REFERENCE))
+        settings, groups = self.settings, (DataSettings, HoldoutSettings, LoadingSettings, ScoringSettings)
+        values = [settings.only(group).model_dump() for group in groups]
+        return hash_values(values, settings.ref_model_name_or_path, settings.validation_split)
 
     def check_unchanged(self) -> None:
         """A run that has begun would otherwise be reported under settings, data or a model that it never had."""
-        if not self.has_begun:
+        if not self.run.has_begun:
             return
-        from fdpo_ds.engine.continuing import changes_since
+        from fdpo_ds.training.continuing import changes_since
 
-        if changes := changes_since(self.folder, self.settings):
+        if changes := changes_since(self.run, self.settings):
             raise UserError(
                 f"The study no longer describes the run in {self.folder}: {'; '.join(changes)}. "
                 "Undo that, or choose another --output_dir."

@@ -3,9 +3,10 @@ from typing import Annotated
 
 from pydantic import Field
 
+from fdpo_ds.common.schema import POSITIONAL, REPEATABLE
 from fdpo_ds.data.settings import Words
-from fdpo_ds.evaluation.settings import BenchmarkFileSettings, JudgeSettings
-from fdpo_ds.schema import POSITIONAL, REPEATABLE
+from fdpo_ds.evaluation.settings import BenchmarkFileSettings
+from fdpo_ds.judging.settings import JudgeSettings
 
 
 class StudySettings(BenchmarkFileSettings, JudgeSettings):

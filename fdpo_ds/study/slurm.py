@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fdpo_ds.errors import UserError
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.shipped import SLURM_SCRIPT
 from fdpo_ds.study.settings import StudySettings
 

@@ -12,11 +12,13 @@ import xxhash
 from transformers.utils import chat_template_utils
 
 from fdpo_ds import Pairs, UserError, tokenize_pairs
-from fdpo_ds.data import run_dates as module
 from fdpo_ds.data.holdout import TemplateDates, load_splits
 from fdpo_ds.data.rendering import Renderer
-from fdpo_ds.data.run_dates import RECORD_KEY, run_dates
 from fdpo_ds.data.settings import DataSettings
+from fdpo_ds.runs.folder import RunFolder
+from fdpo_ds.runs.record import Record
+from fdpo_ds.training import run_dates as module
+from fdpo_ds.training.run_dates import run_dates
 from tests import tiny
 from tests.ranks import fdpo, flags, on_ranks, run_commands
 
@@ -84,12 +86,12 @@ def test_the_hold_out_and_the_overlap_test_ignore_the_date(dated, settings):
 
 
 def test_a_run_keeps_its_recorded_date(dated, settings):
-    first = run_dates(settings.with_defaults(chat_template_date=MONDAY), 5, None, dated, {}, Path())
-    record = {RECORD_KEY: first.model_dump(mode="json")}
-    assert run_dates(settings, 5, None, dated, record, Path()) == TemplateDates(train=MONDAY, validation=MONDAY)
-    other = run_dates(settings.with_defaults(chat_template_date=FRIDAY), 5, None, dated, record, Path())
+    first = run_dates(settings.with_defaults(chat_template_date=MONDAY), 5, None, dated, None, None)
+    record = Record.model_construct(template_dates=first.model_dump(mode="json"))
+    assert run_dates(settings, 5, None, dated, record, None) == TemplateDates(train=MONDAY, validation=MONDAY)
+    other = run_dates(settings.with_defaults(chat_template_date=FRIDAY), 5, None, dated, record, None)
     assert other.train == FRIDAY
-    assert run_dates(settings, 5, None, tiny.byte_level_tokenizer(), record, Path()) is None
+    assert run_dates(settings, 5, None, tiny.byte_level_tokenizer(), record, None) is None
 
 
 def tokenized_on(day, records, tokenizer, monkeypatch):
@@ -111,22 +113,24 @@ def folder(tmp_path):
     """Of a run that last started on the Friday."""
     (tmp_path / "run.json").touch()
     os.utime(tmp_path / "run.json", (datetime(2026, 3, 6, 12).timestamp(),) * 2)
-    return tmp_path
+    return RunFolder(tmp_path)
 
 
 def test_a_run_that_recorded_no_date_keeps_its_tokens_and_hold_out(dated, settings, folder, monkeypatch):
     pairs, hashes = tokenized_on(MONDAY, tiny.records(40), dated, monkeypatch)
     is_held_out = hashes <= np.sort(hashes)[9]
-    record = {"identity": {"train data": pairs[~is_held_out].fingerprint()}}
+    record = Record.model_construct(identity={"train data": pairs[~is_held_out].fingerprint()})
     splits = load_splits(settings, 10, None, dated, run_dates(settings, 10, None, dated, record, folder))
-    assert splits["train"].pairs.fingerprint() == record["identity"]["train data"]
+    assert splits["train"].pairs.fingerprint() == record.identity["train data"]
     assert rows(splits)["validation"] == np.flatnonzero(is_held_out).tolist()
 
 
 def test_its_splits_may_be_of_different_days(dated, settings, folder, monkeypatch):
     train, _ = tokenized_on(MONDAY, tiny.records(40)[:8], dated, monkeypatch)
     validation, _ = tokenized_on(FRIDAY, tiny.records(40)[8:12], dated, monkeypatch)
-    record = {"identity": {"train data": train.fingerprint(), "validation data": validation.fingerprint()}}
+    record = Record.model_construct(
+        identity={"train data": train.fingerprint(), "validation data": validation.fingerprint()}
+    )
     dates = run_dates(
         settings.with_defaults(dataset_train_split="train[:8]"), None, "train[8:12]", dated, record, folder
     )
@@ -135,7 +139,7 @@ def test_its_splits_may_be_of_different_days(dated, settings, folder, monkeypatc
 
 def test_a_date_that_is_not_found_can_be_given(dated, settings, folder, monkeypatch, caplog):
     pairs, _ = tokenized_on(date(2025, 1, 1), tiny.records(40), dated, monkeypatch)
-    record = {"identity": {"train data": pairs.fingerprint()}}
+    record = Record.model_construct(identity={"train data": pairs.fingerprint()})
     monkeypatch.setattr(module, "_SEARCH_SECONDS", 0)
     assert not run_dates(settings, None, None, dated, record, folder).hash_includes_date
     assert "--chat_template_date" in caplog.text

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from fdpo_ds import cli
+from fdpo_ds.commands import cli
 from tests import plain, tiny
 from tests.ranks import flags
 

@@ -16,7 +16,7 @@ RECORDS = tiny.records(10)
 
 def load(name, tokenizer, split="train", **settings):
     data = prepare.load_usable_pairs(DataSettings(dataset_name=name, **settings), split, tokenizer)
-    return data.pairs, data.account
+    return data.pairs, data.counts
 
 
 def write_folder(path):
@@ -84,19 +84,19 @@ DAMAGE = {
 @pytest.mark.parametrize("name", ["tokens.bin", "index.npy", "account.json", "checksum"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_cache_is_rebuilt(name, damage, data_file, tokenizer, tmp_path):
-    pairs, account = load(data_file, tokenizer)
-    expected = pairs.fingerprint(), account
+    pairs, counts = load(data_file, tokenizer)
+    expected = pairs.fingerprint(), counts
     (file,) = (tmp_path / "cache").rglob(name)
     file.write_bytes(DAMAGE[damage](file.read_bytes()))
-    pairs, account = load(data_file, tokenizer)
-    assert (pairs.fingerprint(), account) == expected
+    pairs, counts = load(data_file, tokenizer)
+    assert (pairs.fingerprint(), counts) == expected
 
 
 def test_unusable_rows_are_accounted_for(tmp_path, tokenizer):
     odd = [{"prompt": "a", "chosen": " b", "rejected": " b"}, {"prompt": "a", "chosen": " ", "rejected": " b"}]
-    pairs, account = load(tiny.write_jsonl(tmp_path / "a.jsonl", odd + RECORDS), tokenizer)
+    pairs, counts = load(tiny.write_jsonl(tmp_path / "a.jsonl", odd + RECORDS), tokenizer)
     assert pairs.rows.tolist() == list(range(2, 12))
-    assert account.skipped == [[0, "identical responses"], [1, "empty response"]]
+    assert counts.skipped == [[0, "identical responses"], [1, "empty response"]]
 
 
 @pytest.mark.parametrize(

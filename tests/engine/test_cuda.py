@@ -19,8 +19,8 @@ from fdpo_ds.model import selection
 from tests import plain, tiny
 from tests.engine import test_equivalence
 from tests.engine.test_equivalence import assert_same_as_plain_loop, run
-from tests.engine.test_resume import interrupt, outcome
 from tests.ranks import fdpo, flags, free_port, on_ranks
+from tests.training.test_resume import interrupt, outcome
 
 pytestmark = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

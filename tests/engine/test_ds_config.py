@@ -8,7 +8,7 @@ from deepspeed.runtime import lr_schedules
 
 from fdpo_ds import UserError
 from fdpo_ds.engine.ds_config import DeepSpeedFile
-from fdpo_ds.engine.settings import TrainSettings
+from fdpo_ds.training.settings import TrainSettings
 from tests import tiny
 from tests.ranks import RankError, fdpo
 

@@ -10,7 +10,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from fdpo_ds import PreferenceEngine, UserError, cli
+from fdpo_ds import PreferenceEngine, UserError
+from fdpo_ds.commands import cli
 from tests import tiny
 from tests.evaluation.scripted import TEMPLATE, chat_pair, scripted_model
 from tests.ranks import RankError, fdpo, on_ranks

@@ -8,11 +8,12 @@ import pytest
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from fdpo_ds import PreferenceEngine, cli
+from fdpo_ds import PreferenceEngine
+from fdpo_ds.commands import cli
 from fdpo_ds.engine import checks
 from fdpo_ds.model import agreement, attention, head, projections
 from fdpo_ds.model.files import find_model
-from fdpo_ds.model.loading import load_model, outline_model
+from fdpo_ds.model.loading import load_model, meta_model
 from tests import plain, tiny
 from tests.model.test_scorer import PACKED
 from tests.ranks import flags, on_ranks
@@ -185,6 +186,6 @@ def test_a_models_config_cannot_ask_for_a_hub_kernel(tmp_path):
     file = tiny.save_model(tmp_path / "base") / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"attn_implementation": "kernels-community/flash-attn2"}))
     files = find_model(str(file.parent))
-    assert {
-        model.config._attn_implementation for model in (outline_model(files), load_model(files, torch.float32))
-    } == {"sdpa"}
+    assert {model.config._attn_implementation for model in (meta_model(files), load_model(files, torch.float32))} == {
+        "sdpa"
+    }

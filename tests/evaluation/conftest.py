@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fdpo_ds import cli
+from fdpo_ds.commands import cli
 from tests import tiny
 from tests.ranks import flags
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fdpo_ds.evaluation import workers
+from fdpo_ds.generation import workers
 from tests import tiny
 from tests.evaluation.service import Raw, error, said
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from fdpo_ds import UserError
-from fdpo_ds.evaluation.replies import Reply, Request, Store
-from fdpo_ds.tracking.results import Result, results_in
+from fdpo_ds.generation.replies import Reply, Request, Store
+from fdpo_ds.runs.results import Result, results_in
 from tests import tiny
 
 RELEASED = json.loads((tiny.ROOT / "tests/released/v1/evaluated/results.json").read_text())

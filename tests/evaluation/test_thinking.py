@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from fdpo_ds.evaluation.thinking import opens_thought, without_thinking
+from fdpo_ds.generation.thinking import opens_thought, without_thinking
 from tests import tiny
 from tests.evaluation.scripted import TEMPLATE, chat_pair, scripted_model
 from tests.evaluation.service import said
@@ -20,7 +20,7 @@ CALL = {"type": "function", "function": {"name": "book_table", "arguments": {"gu
 @pytest.fixture
 def judged(evaluate, mt_bench_dir, service, monkeypatch):
     """MT-Bench's results, and the answers as the judge got them."""
-    monkeypatch.setattr("fdpo_ds.tracking.result_figures.draw_radar", lambda *_: None)
+    monkeypatch.setattr("fdpo_ds.reports.result_figures.draw_radar", lambda *_: None)
 
     def run(*models, reply=None, **settings):
         service.reply = lambda request: said("[[5]]") if request["model"] == "j" else reply(request)

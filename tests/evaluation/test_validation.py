@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fdpo_ds import cli
+from fdpo_ds.commands import cli
 from fdpo_ds.evaluation.validation import _win_rate
 from tests import plain, tiny
 from tests.evaluation.service import said

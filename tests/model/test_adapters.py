@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from fdpo_ds import UserError
 from fdpo_ds.model.files import find_model
-from fdpo_ds.model.loading import outline_model
+from fdpo_ds.model.loading import meta_model
 from fdpo_ds.model.settings import LoraSettings
 from tests import plain, tiny
 from tests.model.test_scorer import PACKED, PLAIN
@@ -71,7 +71,7 @@ def test_a_vision_tower_gets_no_adapter():
     tiny.gemma3_with_vision().save_pretrained("base")
     names = [
         name
-        for name, weight in outline_model(find_model("base"), LoraSettings()).named_parameters()
+        for name, weight in meta_model(find_model("base"), LoraSettings()).named_parameters()
         if weight.requires_grad
     ]
     assert len(names) == 2 * 7 * 2
@@ -160,7 +160,7 @@ def test_a_gated_model_gets_one_line(monkeypatch):
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe"])
 def test_fused_experts_get_no_adapter(family, tmp_path):
     files = find_model(str(tiny.save_model(tmp_path / "base", family, **PACKED[family])))
-    model = outline_model(files, LoraSettings(lora_dropout=0.1))
+    model = meta_model(files, LoraSettings(lora_dropout=0.1))
     adapted = [name for name, weight in model.named_parameters() if weight.requires_grad]
     assert sum("self_attn" in name for name in adapted) == 2 * 4 * 2
     assert not any(".experts." in name or ".mlp.gate." in name for name in adapted)

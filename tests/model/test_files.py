@@ -8,7 +8,8 @@ import pytest
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
-from fdpo_ds import PreferenceEngine, UserError, cli
+from fdpo_ds import PreferenceEngine, UserError
+from fdpo_ds.commands import cli
 from fdpo_ds.model.files import find_model
 from fdpo_ds.model.provenance import base_hash, model_hash, record_base
 from tests import tiny

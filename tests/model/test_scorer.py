@@ -4,7 +4,7 @@ import torch
 from fdpo_ds import Pairs
 from fdpo_ds.data.pack import build_pack
 from fdpo_ds.model import head
-from fdpo_ds.model.cpu_bfloat16 import fast_products
+from fdpo_ds.model.cpu_bfloat16 import fast_matmuls
 from fdpo_ds.model.families import FAMILIES, obstacle_to_packing
 from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.scorer import Scorer, pair_logps
@@ -174,7 +174,7 @@ def assert_bfloat16_is_as_close_as_the_models_own(model):
     for parameter in model.parameters():
         parameter.grad, parameter.data = None, parameter.data.bfloat16()
     owns = outcome(plain.logps(model, IDS))
-    with fast_products(model.device, torch.bfloat16):
+    with fast_matmuls(model.device, torch.bfloat16):
         ours = outcome(scored(scorer_of(model, torch.bfloat16)))
     for truth, own, our in zip(truths, owns, ours, strict=True):
         assert (our - truth).norm() <= 2 * (own - truth).norm()

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 
-from fdpo_ds import SimplexProblem, UserError, cli
+from fdpo_ds import SimplexProblem, UserError
+from fdpo_ds.commands import cli
 
 GENERATORS = {
     "dpo": (lambda t: t * np.log(t), lambda t: np.log(t) + 1, 1 / np.e),

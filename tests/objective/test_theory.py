@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fdpo_ds import UserError, analyze_generator, cli, fdpo_loss
+from fdpo_ds import UserError, analyze_generator, fdpo_loss
+from fdpo_ds.commands import cli
 from fdpo_ds.objective import theory
 from fdpo_ds.objective.divergences import built_in
 from fdpo_ds.objective.formula import parse_formula, t

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fdpo_ds import cli
+from fdpo_ds.commands import cli
 
 
 @pytest.mark.parametrize(

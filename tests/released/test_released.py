@@ -9,12 +9,12 @@ import torch
 import xxhash
 from safetensors.torch import load_file
 
-from fdpo_ds.engine.settings import TrainSettings
-from fdpo_ds.engine.train import train
-from fdpo_ds.tracking import comparison
-from fdpo_ds.tracking.displacement import Snapshot
-from fdpo_ds.tracking.report import find_runs, write_report
-from fdpo_ds.tracking.runs import Run
+from fdpo_ds.reports import comparison
+from fdpo_ds.reports.report import find_runs, write_report
+from fdpo_ds.runs.displacement import Snapshot
+from fdpo_ds.runs.run import Run
+from fdpo_ds.training.settings import TrainSettings
+from fdpo_ds.training.train import run_training
 from tests import tiny
 from tests.ranks import RankError, fdpo, flags, on_ranks, run_commands
 from tests.released.write import JUDGING, TRAINING
@@ -52,7 +52,7 @@ def _under_a_later_release(settings):
         # The run has more pairs than this, as a real one has more than today's default.
         track_pairs: int | str = 5
 
-    train(Later.parse(settings | {"report_to": "none"}))
+    run_training(Later.parse(settings | {"report_to": "none"}))
 
 
 def test_it_continues_under_new_settings_and_other_defaults():

@@ -13,7 +13,6 @@ import yaml
 
 from fdpo_ds import PreferenceEngine
 from tests import tiny
-from tests.engine.test_resume import interrupt
 from tests.evaluation.service import Service, said
 from tests.ranks import fdpo, flags, on_ranks, run_commands
 
@@ -65,6 +64,9 @@ def main(folder):
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     tiny.save_model(Path("model"), tie_word_embeddings=True, initializer_range=0.3, **shape)
     tiny.write_jsonl(Path("pairs.jsonl"), _conversations())
+    # Its place in that commit.
+    from tests.engine.test_resume import interrupt
+
     interrupt(TRAINING, call=5, fault=signal.SIGUSR1, at=(PreferenceEngine, "train_step"))
     fdpo("train", output_dir="finished", **TRAINING)
 

@@ -1,0 +1,50 @@
+"""The settings of the commands that have no package of their own."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import model_validator
+
+from fdpo_ds.common.schema import Settings
+from fdpo_ds.data.settings import DataSettings, PreviewSettings
+from fdpo_ds.engine.settings import MemorySettings
+from fdpo_ds.model.settings import ModelSettings, QuantizationSettings, ScoringSettings
+from fdpo_ds.training.settings import LaunchSettings
+
+
+def _check_output(file: Path, ending: str, data: DataSettings) -> None:
+    if file.suffix != ending:
+        raise ValueError(f"--output {file} must end in {ending}")
+    inputs = [Path(name).expanduser() for name in (*data.dataset_name, data.dataset_train_split)]
+    if file.exists() and any(file.resolve().is_relative_to(path.resolve()) or file.match(str(path)) for path in inputs):
+        raise ValueError(f"--output {file} would overwrite the data. Choose another name")
+
+
+class OutputSettings(Settings):
+    """Output"""
+
+    output: Path
+    """The Parquet file to write."""
+
+
+class ScoreSettings(
+    OutputSettings, LaunchSettings, MemorySettings, QuantizationSettings, ScoringSettings, DataSettings, ModelSettings
+):
+    """Write each pair's log-probs under a model to a Parquet file. This is the reference pass alone."""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        self.require("model_name_or_path", "dataset_name")
+        _check_output(self.output, ".parquet", self)
+        return self
+
+
+class DataCommandSettings(PreviewSettings, DataSettings, ModelSettings):
+    """Show what a run would train on: layout, lengths, cuts, skips and scored tokens. Loads no weights."""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        self.require("model_name_or_path", "dataset_name")
+        if self.output:
+            _check_output(self.output, ".jsonl", self)
+        return self

@@ -1,0 +1,1 @@
+"""What every package uses: errors, settings, stored files and the cluster around a process."""

@@ -1,0 +1,257 @@
+"""Generation in batches. Packed families get continuous batching: no padding, and no work on finished sequences."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, one_hot, pad
+from transformers import AttentionInterface, GenerationConfig, LogitsProcessorList
+
+from fdpo_ds.data.pack import Pack, build_pack, to_device
+from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.generation.sampling import Completion, extend
+from fdpo_ds.model.agreement import LOGPS, Outcome, Yardstick, sample_pairs, short_windows
+from fdpo_ds.model.attention import any_shape_attention, attend, packed_attention
+from fdpo_ds.model.cpu_bfloat16 import fast_matmuls
+from fdpo_ds.model.devices import free_memory
+from fdpo_ds.model.families import causal_lm, context_limit
+from fdpo_ds.model.footprint import Footprint
+from fdpo_ds.model.hub_kernels import NO_DOWNLOADS
+from fdpo_ds.model.kernels import Kernels
+from fdpo_ds.model.overrides import applied
+from fdpo_ds.model.scorer import packed_overrides
+from fdpo_ds.model.selection import choose_kernels, confirm
+from fdpo_ds.model.settings import ScoringSettings
+
+_ATTENTION = "fdpo_decoding"
+_LARGEST_BATCH = {"cpu": 128, "cuda": 512}
+_PROMPT_TOKENS_A_PASS = {"cpu": 1024, "cuda": 16384}
+_CACHE_SHARE = 0.6
+_GROWTH_TOKENS = 128
+
+
+def decode(
+    model: Any,
+    completions: Sequence[Completion],
+    end_tokens: Collection[int],
+    batch_size: int | None = None,
+    settings: ScoringSettings | None = None,
+) -> Iterator[Completion]:
+    """Yields each completion as soon as it is done."""
+    # Neighbours in length waste least, and memory that suffices for the first does for all.
+    waiting = deque(sorted(completions, key=lambda completion: -len(completion.prompt)))
+    kernels = _checked_kernels(model, completions, settings or ScoringSettings.parse({}))
+    longest = max(len(completion.prompt) + completion.max_new_tokens for completion in completions)
+    size = min(len(completions), batch_size or _fitting_batch(model, longest, kernels.is_packed))
+    if kernels.is_packed:
+        yield from _Slots(model, kernels, size, partial(extend, end_tokens=end_tokens)).run(waiting)
+    while waiting:
+        batch = _padded_batch(waiting, size, context_limit(causal_lm(model).config))
+        yield from _decode_padded(model, batch, end_tokens)
+
+
+def _checked_kernels(model: Any, completions: Sequence[Completion], settings: ScoringSettings) -> Kernels:
+    """Those with which a few given continuations, decoded token by token, get the model's own log-probs."""
+    kernels = choose_kernels(model, model.device, model.dtype, settings)
+    if not kernels.is_packed:
+        return kernels
+    sample = sample_pairs(model, [completion.prompt for completion in completions[:8]])
+    # The short one ends first, so that another takes over its slot.
+    ids = [(sample.ids(pair)[0].tolist(), sample.ids(pair)[side].tolist()) for pair, side in ((0, 2), (1, 1), (0, 1))]
+
+    @torch.no_grad()
+    def own() -> Outcome:
+        logps = []
+        for prompt, response in ids:
+            tokens = torch.tensor(prompt + response, device=model.device)
+            with fast_matmuls(model.device, model.dtype), any_shape_attention():
+                logits = model(input_ids=tokens[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
+            logps.append(-cross_entropy(logits.float(), tokens[len(prompt) :], reduction="none"))
+        return {LOGPS: torch.cat(logps)}
+
+    def decoded(candidate: Kernels) -> Outcome:
+        logps: list[list[Tensor]] = [[] for _ in ids]
+
+        def force(forced: Sequence[Completion], logits: Tensor) -> None:
+            for completion, line in zip(forced, logits.float().log_softmax(1), strict=True):
+                completion.tokens.append(ids[completion.index][1][len(completion.tokens)])
+                logps[completion.index].append(line[completion.tokens[-1]])
+
+        waiting = deque(Completion(index, prompt, len(response)) for index, (prompt, response) in enumerate(ids))
+        list(_Slots(model, candidate, 2, force).run(waiting))
+        return {LOGPS: torch.stack([logp for own_logps in logps for logp in own_logps])}
+
+    yardstick = Yardstick(model, model.dtype, own, short_windows(model))
+    return confirm(kernels, lambda candidate: yardstick.objection(partial(decoded, candidate)))
+
+
+def _padded_batch(waiting: deque[Completion], size: int, context: int | None) -> list[Completion]:
+    """Finished rows keep advancing with the others, and must not run past the last position."""
+    batch = [waiting.popleft()]
+    room = context - len(batch[0].prompt) if context else math.inf
+    while waiting and len(batch) < size and waiting[0].max_new_tokens <= room:
+        batch.append(waiting.popleft())
+    return batch
+
+
+def _fitting_batch(model: Any, length: int, is_packed: bool) -> int:
+    size, config = Footprint.of(model), causal_lm(model).config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    width = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or size.hidden // heads
+    )
+    a_token = 2 * size.layers * width + (0 if is_packed else 4 * size.widest)
+    a_completion = (length + _GROWTH_TOKENS) * a_token * model.dtype.itemsize + 32 * size.vocabulary
+    return int(np.clip(_CACHE_SHARE * free_memory(model.device) // a_completion, 1, _LARGEST_BATCH[model.device.type]))
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One forward pass over a flat row: whole new prompts as a pack, or else the next token of every slot."""
+
+    caches: dict[Any, Tensor]
+    """For each attention layer, [keys or values, slots, heads, positions, dim]."""
+    capacity: int
+    slot_of_token: Tensor
+    positions: Tensor
+    length: int
+    pack: Pack | None = None
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _: None, *, decoding: _Pass, **options: Any
+) -> tuple[Tensor, None]:
+    heads, count, dim = key.shape[1:]
+    cache = decoding.caches.get(module)
+    if cache is None:
+        cache = value.new_zeros(2, decoding.capacity, heads, 0, dim)
+    if cache.shape[3] < decoding.length:
+        cache = decoding.caches[module] = pad(cache, (0, 0, 0, decoding.length + _GROWTH_TOKENS - cache.shape[3]))
+    cache[:, decoding.slot_of_token, :, decoding.positions] = torch.cat([key.to(value.dtype), value]).permute(
+        2, 0, 1, 3
+    )
+    if decoding.pack:
+        return packed_attention(module, query, key, value, None, pack=decoding.pack, **options)
+
+    age = decoding.positions.view(-1, 1, 1, 1) - torch.arange(decoding.length, device=key.device)
+    visible = age >= 0 if not (window := options.get("sliding_window")) else (age >= 0) & (age < window)
+    # The query heads that share a key head stand in as its queries, so the cache is read once and never copied.
+    queries = query[0].transpose(0, 1).reshape(count, heads, -1, dim).to(value.dtype)
+    keys, values = cache[:, :count, :, : decoding.length]
+    output = attend(queries, keys, values, visible, options.get("scaling") or dim**-0.5, options.get("softcap"))
+    return output.reshape(1, count, -1, dim), None
+
+
+AttentionInterface.register(_ATTENTION, _attention)
+
+
+class _Slots:
+    """The completions in progress, in the first slots of the key and value caches."""
+
+    def __init__(
+        self, model: Any, kernels: Kernels, capacity: int, choose: Callable[[list[Completion], Tensor], Any]
+    ) -> None:
+        """`choose` gives each completion its next token, from its line of the logits."""
+        self.completions: list[Completion] = []
+        self._model, self._capacity, self._choose = causal_lm(model), capacity, choose
+        self._device, self._kernel = model.device, kernels.attention
+        self._caches: dict[Any, Tensor] = {}
+        self._overrides = packed_overrides(model, kernels, _ATTENTION, {})
+
+    def run(self, waiting: deque[Completion]) -> Iterator[Completion]:
+        while waiting or self.completions:
+            # A pass for one new prompt costs about as much as a step, so they come in a few at a time.
+            if waiting and self._capacity - len(self.completions) >= min(len(waiting), max(1, self._capacity // 16)):
+                self.admit(waiting)
+            else:
+                self.step()
+            yield from self.release()
+
+    def admit(self, waiting: deque[Completion]) -> None:
+        new: list[Completion] = []
+        room = _PROMPT_TOKENS_A_PASS[self._device.type]
+        while waiting and room > 0 and len(self.completions) + len(new) < self._capacity:
+            new.append(waiting.popleft())
+            room -= len(new[-1].prompt)
+        # A response of one token adds no input, so this is a pack of the distinct prompts alone.
+        pack = build_pack(Pairs.from_ids([(completion.prompt, [0], [0]) for completion in new]), self._device)
+        distinct = list({tuple(completion.prompt): completion for completion in new}.values())
+        waiting.extendleft(completion for completion in new if completion not in distinct)
+        slots = np.repeat(len(self.completions) + np.arange(len(distinct)), pack.query_lengths)
+        self.completions += distinct
+        layout = to_device(slots, self._device), pack.position_ids, max(pack.query_lengths), pack
+        self._forward(distinct, pack.input_ids, _Pass(self._caches, self._capacity, *layout), pack.predictors)
+
+    def step(self) -> None:
+        lengths = [len(completion.prompt) + len(completion.tokens) for completion in self.completions]
+        rows = [
+            [completion.tokens[-1] for completion in self.completions],
+            range(len(lengths)),
+            [length - 1 for length in lengths],
+        ]
+        tokens, slots, positions = to_device(np.array(rows), self._device)
+        self._forward(
+            self.completions, tokens, _Pass(self._caches, self._capacity, slots, positions, max(lengths)), slots
+        )
+
+    @torch.inference_mode()
+    def release(self) -> list[Completion]:
+        """Takes out the completions that are done. Those in the last slots move up into theirs."""
+        done = [completion for completion in self.completions if completion.is_done]
+        left = len(self.completions) - len(done)
+        holes = [slot for slot in range(left) if self.completions[slot].is_done]
+        movers = [slot for slot in range(left, len(self.completions)) if not self.completions[slot].is_done]
+        if holes:
+            targets, sources = to_device(np.array([holes, movers]), self._device)
+            for cache in self._caches.values():
+                cache[:, targets] = cache[:, sources]
+        for hole, mover in zip(holes, movers, strict=True):
+            self.completions[hole] = self.completions[mover]
+        del self.completions[left:]
+        return done
+
+    @torch.inference_mode()
+    def _forward(self, completions: list[Completion], tokens: Tensor, layout: _Pass, predictors: Tensor) -> None:
+        with fast_matmuls(self._device, self._model.dtype), any_shape_attention(), applied(self._overrides):
+            output = self._model(
+                input_ids=tokens[None],
+                position_ids=layout.positions[None],
+                use_cache=False,
+                logits_to_keep=predictors,
+                decoding=layout,
+                kernel=self._kernel,
+            )
+        self._choose(completions, output.logits[0])
+
+
+@torch.inference_mode()
+def _decode_padded(model: Any, completions: list[Completion], end_tokens: Collection[int]) -> list[Completion]:
+    """The model's own `generate`, made to take the tokens that `extend` chooses."""
+    width, end = max(len(completion.prompt) for completion in completions), min(end_tokens)
+    inputs = torch.tensor([[end] * (width - len(completion.prompt)) + completion.prompt for completion in completions])
+    mask = torch.arange(width) >= torch.tensor([[width - len(completion.prompt)] for completion in completions])
+
+    def force(_: Tensor, logits: Tensor) -> Tensor:
+        rows = [row for row, completion in enumerate(completions) if not completion.is_done]
+        if rows:
+            extend([completions[row] for row in rows], logits[rows], end_tokens)
+        tokens = [end if completion.is_done else completion.tokens[-1] for completion in completions]
+        return one_hot(torch.tensor(tokens, device=logits.device), logits.shape[1]).to(logits.dtype)
+
+    # The model's own defaults, such as a repetition penalty, would change the logits first.
+    plain = GenerationConfig(eos_token_id=end, pad_token_id=end)
+    defaults = applied([(causal_lm(model), "generation_config", plain), *NO_DOWNLOADS])
+    with fast_matmuls(model.device, model.dtype), any_shape_attention(), defaults:
+        causal_lm(model).generate(
+            input_ids=inputs.to(model.device),
+            attention_mask=mask.long().to(model.device),
+            max_new_tokens=max(completion.max_new_tokens for completion in completions),
+            logits_processor=LogitsProcessorList([force]),
+        )
+    return completions

@@ -1,0 +1,105 @@
+"""What any model is asked, what it replies, and the store that keeps a reply from being made twice."""
+
+import json
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from tqdm import tqdm
+
+from fdpo_ds.common.storage import DamagedError, hash_values, parse_stored
+from fdpo_ds.data.messages import Messages
+
+STORE_VERSION = 1
+REFUSED = "refused"
+
+Prompt = Messages | str | list[int]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    max_tokens: int | None
+    """None leaves it to the server."""
+    temperature: float
+    top_p: float = 1.0
+    seed: int | None = None
+    labels: tuple[str, ...] = ()
+    """If the reply is to be one of these tokens, their log-probs are wanted."""
+    is_open_ended: bool = False
+    """max_tokens is only a guard, so a reply that ended serves under any other limit too."""
+
+    @cached_property
+    def key(self) -> str:
+        limit = None if self.is_open_ended else self.max_tokens
+        return hash_values(self.prompt, limit, float(self.temperature), self.top_p, self.seed, self.labels)
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str = ""
+    is_cut: bool = False
+    top_logps: dict[str, float] = field(default_factory=dict)
+    """Of the first token."""
+    refused_fields: list[str] = field(default_factory=list)
+    """What had to be left out of the request."""
+    failure: str | None = None
+    created: float = field(default_factory=time.time)
+
+
+class Store:
+    """Lines are only appended, and each process has a file of its own, so jobs can share it on any filesystem."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder / f"v{STORE_VERSION}"
+        self._replies: dict[str, list[Reply]] = {}
+        self._file, self._lock = self.folder / f"{time.time_ns()}-{os.urandom(4).hex()}.jsonl", threading.Lock()
+        for file in sorted(self.folder.glob("*.jsonl")):
+            for line in file.read_bytes().splitlines():
+                # A killed process can leave half a line. Its request is then made again.
+                with suppress(DamagedError):
+                    key, reply = parse_stored(line, tuple[str, Reply], str(file), "")
+                    self._replies.setdefault(key, []).append(reply)
+
+    def replies(self, request: Request) -> list[Reply]:
+        """Oldest first. A request has several if it was made again, because its reply was of no use."""
+        return [reply for reply in self._replies.get(request.key, ()) if not reply.failure]
+
+    def add(self, request: Request, reply: Reply) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._lock, self._file.open("a") as stream:
+            stream.write(json.dumps([request.key, asdict(reply)]) + "\n")
+            self._replies.setdefault(request.key, []).append(reply)
+
+
+class Responder(ABC):
+    """A model in this process or on a server. Answers and judgments both come from one."""
+
+    name: str
+    identity: str
+    """Changes whenever the same request could get its reply from another distribution."""
+    store: Store
+
+    def ask(self, requests: Sequence[Request], title: str) -> Generator[tuple[int, Reply], None, None]:
+        """Each request's position and a new reply, as they come. Equal requests share one."""
+        positions: dict[str, list[int]] = {}
+        for position, request in enumerate(requests):
+            positions.setdefault(request.key, []).append(position)
+        if distinct := [requests[own[0]] for own in positions.values()]:
+            with closing(self._respond(distinct)) as replies:
+                for request, reply in tqdm(replies, title, len(distinct), leave=False, unit=" replies"):
+                    yield from ((position, reply) for position in positions[request.key])
+
+    def opens_thought(self, request: Request) -> bool:
+        """Whether the prompt is known to end inside a thought, which the reply then continues."""
+        return False
+
+    @abstractmethod
+    def _respond(self, requests: list[Request]) -> Generator[tuple[Request, Reply], None, None]:
+        """In any order. It stores each reply as it comes."""

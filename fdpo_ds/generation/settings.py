@@ -1,0 +1,44 @@
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, PositiveInt
+
+from fdpo_ds.common.schema import SECRET
+from fdpo_ds.model.settings import ScoringSettings
+
+
+def _checked_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("Write it like http://localhost:8000/v1")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("It is stored with the results, so it cannot hold a key or a query. Set the key's variable")
+    try:
+        is_whole = parts.port != 0 and parts.hostname.encode("idna") and url.isprintable() and " " not in url
+    except ValueError:
+        is_whole = False
+    if not is_whole:
+        raise ValueError(
+            "Its host or port is not valid. Write it like http://localhost:8000/v1, with a port up to 65535"
+        )
+    return url.rstrip("/").removesuffix("/chat/completions")
+
+
+Url = Annotated[str, AfterValidator(_checked_url)]
+
+
+class GenerationSettings(ScoringSettings):
+    """Generation"""
+
+    temperature: float | None = Field(None, ge=0)
+    """0 is greedy. Default: 0.7, as in the paper; for MT-Bench, FastChat's for each category."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that make up this share. A model's own sampling defaults are not used."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest answer. Default: 512 for validation, 2048 for AlpacaEval, 1024 for MT-Bench."""
+    generation_batch_size: PositiveInt | None = None
+    """The answers in progress on each device. Default: fitted to its memory."""
+    server_url: Annotated[Url | None, SECRET] = None
+    """Get answers from this OpenAI-compatible server. Its key is $SERVER_API_KEY. Default: generate in process."""
+    served_model_name: str | None = None
+    """The server's name for the one model given. Default: the name or path that the server lists for it."""

@@ -1,0 +1,1 @@
+"""Judges of a model's answers."""

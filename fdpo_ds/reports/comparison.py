@@ -1,0 +1,207 @@
+"""Runs sorted into groups that differ only by seed, and the tables that compare the groups."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from fdpo_ds.common.schema import Effect
+from fdpo_ds.runs import health
+from fdpo_ds.runs.displacement import Snapshot, monotone_counts, summary
+from fdpo_ds.runs.run import Run
+from fdpo_ds.training.identity import experiment
+from fdpo_ds.training.settings import TrainSettings
+
+_BOOKKEEPING, _SOURCES, _SEEDS = map(TrainSettings.names_with, (Effect.BOOKKEEPING, Effect.CONTENT, Effect.SEED))
+_MUST_MATCH = {"train_fingerprint": "training data", "reference_fingerprint": "reference models"}
+_SUMMARY = {
+    "mean": ("Mean", ".3f"),
+    "median": ("Median", ".3f"),
+    "q05": ("5th percentile", ".3f"),
+    "min": ("Lowest", ".3f"),
+    "share_below_0": ("Below 0", ".1%"),
+    "share_below_argmin": ("Below log argmin f", ".1%"),
+}
+_SUMMARY_HEADER = ["", "Seeds", "Epoch", "Pairs", *(title for title, _ in _SUMMARY.values())]
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    runs: list[Run]
+    """They have taken the same steps, and so have the same snapshots."""
+
+    @property
+    def snapshots(self) -> list[tuple[Snapshot, ...]]:
+        """For each point in training, every run's snapshot."""
+        return list(zip(*(run.snapshots for run in self.runs), strict=True))
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    caption: str = ""
+
+    def as_text(self) -> str:
+        lines = [self.header, *self.rows]
+        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+        return "\n".join("  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in lines)
+
+
+def mean_and_margin(values: Any) -> tuple[Any, Any]:
+    """Over the first axis, with the half-width of Student's 95% interval, or None for a single run."""
+    values = np.asarray(values, float)
+    count = len(values)
+    return values.mean(0), None if count == 1 else stdtrit(count - 1, 0.975) * values.std(0, ddof=1) / count**0.5
+
+
+def differing_settings(runs: list[Run]) -> list[str]:
+    names = dict.fromkeys(name for run in runs for name in run.settings if name not in _BOOKKEEPING)
+    return [name for name in names if len({str(run.settings.get(name)) for run in runs}) > 1]
+
+
+def group_runs(runs: list[Run]) -> list[Group]:
+    # How often a run saved, or on what hardware, does not make it another experiment.
+    deciding = _SOURCES.union(*(run.identity for run in runs))
+    names = sorted(deciding.intersection(differing_settings(runs)) - {*_SEEDS, "divergence"})
+    # Settings can differ in words alone, as all pairs and a sample that covers them do.
+    names = [name for name in names if name in _SOURCES or len({str(run.identity.get(name)) for run in runs}) > 1]
+    members: dict[Any, list[Run]] = {}
+    repeats: Counter[Any] = Counter()
+    for run in runs:
+        label = ", ".join([run.settings["divergence"], *(f"{name}={run.settings.get(name)}" for name in names)])
+        key = (
+            label,
+            tuple(step["step"] for step in run.steps),
+            tuple(snapshot.step for snapshot in run.snapshots),
+            experiment(run.identity),
+            *(run.facts.get(fact) for fact in _MUST_MATCH),
+        )
+        # A second run with the same seed is no new sample, and would make the interval look tighter than it is.
+        repeats[key, run.settings["seed"]] += 1
+        members.setdefault((*key, repeats[key, run.settings["seed"]]), []).append(run)
+    uses = Counter(label for label, *_ in members)
+    return [
+        Group(label if uses[label] == 1 else f"{label} ({own[0].name})", own) for (label, *_), own in members.items()
+    ]
+
+
+def cautions(runs: list[Run]) -> list[str]:
+    notes = [f"{run.name} has failed. {run.failure}" for run in runs if run.failure]
+    notes += [f"{run.name} {verdict}" for run in runs if not run.failure and (verdict := _verdict(run))]
+    for fact, what in _MUST_MATCH.items():
+        sides: dict[Any, list[str]] = {}
+        for run in runs:
+            sides.setdefault(run.facts.get(fact), []).append(run.name)
+        if len(sides) > 1:
+            listing = " | ".join(", ".join(names) for names in sides.values())
+            notes.append(f"These runs are not comparable: their {what} differ ({listing}).")
+    if len({run.facts.get("validation_fingerprint") for run in runs} - {None}) > 1:
+        notes.append("The validation figures are not comparable: they are of different pairs.")
+    for run in runs:
+        if run.last_step < run.facts["total_steps"]:
+            notes.append(f"{run.name} is unfinished: {run.last_step:,} of {run.facts['total_steps']:,} steps.")
+        if lost := run.last_step - len(run.steps):
+            notes.append(f"{run.name} has lost the metrics of {lost:,} steps.")
+    return notes
+
+
+def _verdict(run: Run) -> str | None:
+    # The first release did not log this, but its snapshots have it.
+    falls = {
+        one.step: {
+            "displacement/train/logratios/chosen_per_token": one.chosen.sum() / one.columns["chosen_tokens"].sum()
+        }
+        for one in run.snapshots
+        if "chosen_tokens" in one.columns
+    }
+    return health.verdict([falls.get(int(step["step"]), {}) | step for step in run.steps])
+
+
+def cell(values: list[float], pattern: str) -> str:
+    if np.isnan(values).any():
+        return "–"
+    mean, margin = mean_and_margin(values)
+    pattern = ".3g" if abs(mean) >= 1e9 else pattern
+    return format(mean, pattern) + ("" if margin is None else f" ± {margin:{pattern}}")
+
+
+def displacement_table(groups: list[Group]) -> Table:
+    """At each group's last snapshot."""
+    rows = []
+    for group in groups:
+        if group.snapshots:
+            last, pairs = group.runs[0].snapshots[-1], group.runs[0].facts["train_pairs"]
+            summaries = [summary(run.snapshots[-1].chosen, run.facts["generator_argmin"]) for run in group.runs]
+            count = f"{len(last.chosen):,}" + f" of {pairs:,}" * (len(last.chosen) < pairs)
+            rows.append(_summary_row(group, last.epoch, count, summaries))
+    return Table(_SUMMARY_HEADER, rows)
+
+
+def steps_table(groups: list[Group]) -> Table:
+    """Over the last epoch's steps, for the groups whose snapshots do not hold every pair."""
+    rows, prefix = [], "displacement/steps/"
+    for group in groups:
+        ends = [[step for step in run.steps if f"{prefix}pairs" in step][-1:] for run in group.runs]
+        if all(ends) and group.runs[0].identity["track_pairs"] is not None:
+            summaries = [{name.removeprefix(prefix): value for name, value in end.items()} for (end,) in ends]
+            rows.append(_summary_row(group, summaries[0]["epoch"], f"{summaries[0]['pairs']:,}", summaries))
+    return Table(_SUMMARY_HEADER, rows)
+
+
+def _summary_row(group: Group, epoch: float, pairs: str, summaries: list[dict[str, float]]) -> list[str]:
+    cells = [cell([one.get(name, np.nan) for one in summaries], form) for name, (_, form) in _SUMMARY.items()]
+    return [group.label, str(len(group.runs)), f"{epoch:.3g}", pairs, *cells]
+
+
+def monotone_table(groups: list[Group]) -> Table:
+    """The paper's Table 3."""
+    rows = []
+    for group in groups:
+        by_run = [_chosen_by_epoch(run) for run in group.runs]
+        if by_run[0]:
+            counts = np.array([monotone_counts(epochs) for epochs in by_run], float).T
+            down = np.where(counts[0] > 0, counts[0], np.nan)
+            shares = [f"{cell(list(kept / down), '.2%')} ({kept.mean():,.0f})" for kept in counts[1:]]
+            rows.append([group.label, cell(list(counts[0]), ",.0f"), *shares])
+    width = max(map(len, rows), default=2)
+    header = ["", "Down after epoch 1", *(f"Through epoch {epoch}" for epoch in range(2, width))]
+    return Table(header, [row + ["–"] * (width - len(row)) for row in rows])
+
+
+def _chosen_by_epoch(run: Run) -> list[np.ndarray]:
+    """Up to the first epoch whose snapshot is lost."""
+    ends = [one for one in run.snapshots if one.ends_epoch]
+    return [one.chosen for epoch, one in enumerate(ends, 1) if one.epoch == epoch]
+
+
+def final_metrics_table(groups: list[Group]) -> Table:
+    columns = {
+        "loss": ("Last step's loss", ".4f"),
+        "eval_loss": ("Validation loss", ".4f"),
+        "eval_rewards/accuracies": ("Validation accuracy", ".1%"),
+        "eval_displacement/share": ("Validation winners below 0", ".1%"),
+    }
+
+    def latest(run: Run, name: str) -> float:
+        value = next((step[name] for step in reversed(run.steps) if name in step), None)
+        return np.nan if value is None else value
+
+    rows = [
+        [group.label, *(cell([latest(run, name) for run in group.runs], form) for name, (_, form) in columns.items())]
+        for group in groups
+    ]
+    return Table(["", *(title for title, _ in columns.values())], rows)
+
+
+def settings_table(runs: list[Run]) -> Table:
+    """What differs between several runs, or all that one run has set."""
+    if len(runs) == 1:
+        return Table(
+            ["Setting", "Value"], [[name, str(value)] for name, value in runs[0].settings.items() if value is not None]
+        )
+    names = differing_settings(runs)
+    return Table(["Run", *names], [[run.name, *(str(run.settings.get(name)) for name in names)] for run in runs])

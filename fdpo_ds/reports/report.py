@@ -1,0 +1,95 @@
+"""`fdpo report`: one self-contained page about one run or several, with its figures as PNG and PDF."""
+
+import logging
+from base64 import b64encode
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.storage import atomically
+from fdpo_ds.objective.divergences import generator_formula
+from fdpo_ds.reports import comparison, figures, plotting, result_figures, result_tables
+from fdpo_ds.runs.folder import RunFolder
+from fdpo_ds.runs.results import Result
+from fdpo_ds.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+_OF_SNAPSHOTS = {
+    "figure3_histograms": figures.histograms,
+    "figure6_mean_and_median": figures.mean_and_median,
+    "figure7_trajectories": figures.trajectories,
+    "ches": figures.ches,
+}
+_OF_RESULTS = {"figure2_win_rates": result_figures.head_to_head, "figure5_categories": result_figures.radar}
+
+
+def write_report(runs: list[Run], folder: Path, others: Sequence[Result] = ()) -> Path:
+    """`others` are results of models that are no run's, such as the reference."""
+    groups = comparison.group_runs(runs)
+    tracked = [group for group in groups if group.snapshots]
+    # Tracked groups come first, so that a group has one colour in every figure.
+    groups = tracked + [group for group in groups if not group.snapshots]
+    labelled = [(group.label, result) for group in groups for run in group.runs for result in run.evaluations]
+    series = result_tables.in_series(labelled + [(result.model, result) for result in others])
+    labels = [group.label for group in groups] + [result.model for result in others]
+    with plotting.style():
+        pictures = {"curves": plotting.save(figures.curves(groups), folder / "curves")}
+        for name, draw in _OF_SNAPSHOTS.items() if tracked else ():
+            pictures[name] = plotting.save(draw(tracked), folder / name)
+        for name, draw_results in _OF_RESULTS.items():
+            if figure := draw_results(series, labels):
+                pictures[name] = plotting.save(figure, folder / name)
+    if len({group.runs[0].settings["divergence"] for group in groups}) > 1:
+        pictures |= {file.stem: file for file in _draw_generators([group.runs[0] for group in groups], folder)}
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("fdpo_ds.reports", "."), autoescape=True)
+    page = templates.get_template("report.html.jinja").render(
+        runs=runs,
+        groups=groups,
+        most_panels=figures.MOST_PANELS,
+        cautions=comparison.cautions(runs),
+        displacement=comparison.displacement_table(groups),
+        in_steps=comparison.steps_table(groups),
+        monotone=comparison.monotone_table(groups),
+        final_metrics=comparison.final_metrics_table(groups),
+        win_rates=result_tables.win_rate_tables(series),
+        benchmarks=result_tables.benchmark_table(series),
+        evaluations=result_tables.full_tables(series),
+        settings=comparison.settings_table(runs),
+        pictures={name: b64encode(file.read_bytes()).decode() for name, file in pictures.items()},
+    )
+    with atomically(folder / "report.html") as draft:
+        draft.write_text(page, encoding="utf-8")
+    return folder / "report.html"
+
+
+def _draw_generators(runs: list[Run], folder: Path) -> list[Path]:
+    from fdpo_ds.objective.theory import Generator
+    from fdpo_ds.reports.generator_figures import draw_generators
+
+    used = dict.fromkeys((run.settings["divergence"], run.settings["f_alpha_divergence_coef"]) for run in runs)
+    formulas = {name + f" {alpha:g}" * (name == "alpha"): generator_formula(name, alpha) for name, alpha in used}
+    return draw_generators({name: Generator(formula) for name, formula in formulas.items()}, "", folder)
+
+
+def find_runs(names: list[str], downloads: Path) -> list[Run]:
+    """Each name is a run's folder, a folder of runs, an MLflow run id or an MLflow experiment."""
+    folders: dict[Path, str | None] = {}
+    for name in names:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            found = [run.path for run in RunFolder.find(path)]
+            # A pattern such as runs/* also matches an earlier report.
+            if not found and not (path / "report.html").exists():
+                raise UserError(f"{name} holds no run.json. Give a run's --output_dir, or a folder of those.")
+            folders |= dict.fromkeys(found)
+        else:
+            from fdpo_ds.runs.mlflow_store import download_runs
+
+            folders |= download_runs(name, downloads)
+    runs = [run for folder, name in folders.items() if (run := Run.read(folder, name)).steps]
+    if not runs:
+        raise UserError(f"No run in {', '.join(names)} has recorded a step yet.")
+    return runs

@@ -1,1 +1,0 @@
-"""What a run records. The only user of mlflow."""

@@ -1,0 +1,178 @@
+"""All that can be resolved and checked without loading weights, so that mistakes show before hours are spent."""
+
+import logging
+import math
+import operator
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.storage import hash_values
+from fdpo_ds.data.holdout import TemplateDates, load_splits
+from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.data.prepare import Prepared
+from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths, check_quantization
+from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.settings import EngineSettings
+from fdpo_ds.model.families import obstacle_to_packing
+from fdpo_ds.model.files import ModelFiles, find_model
+from fdpo_ds.model.loading import meta_model
+from fdpo_ds.objective.lookup import get_divergence
+from fdpo_ds.runs.folder import RunFolder
+from fdpo_ds.runs.record import sample_size
+from fdpo_ds.training.identity import deciding_settings, with_run_defaults
+from fdpo_ds.training.reference import ScoredPairs, reference_pass
+from fdpo_ds.training.run_dates import run_dates
+from fdpo_ds.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: TrainSettings
+    file: DeepSpeedFile
+    policy: ModelFiles
+    tokenizer: Any
+    reference: ModelFiles
+    reference_settings: EngineSettings
+    data: dict[str, Prepared]
+    """train, and validation if there is one."""
+    dates: TemplateDates | None
+
+    @property
+    def splits(self) -> dict[str, Pairs]:
+        return {role: data.pairs for role, data in self.data.items()}
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.splits["train"]) / self.settings.global_batch_size)
+
+    @property
+    def total_steps(self) -> int:
+        settings = self.settings
+        return (
+            settings.max_steps
+            if settings.max_steps > 0
+            else math.ceil(settings.num_train_epochs * self.steps_per_epoch)
+        )
+
+    @property
+    def pairs_after_ches_filter(self) -> int:
+        return max(1, round((1 - self.settings.drop_highest_ches) * len(self.splits["train"])))
+
+    def score_reference(self) -> dict[str, ScoredPairs]:
+        file = self.file.for_scoring(offload=self.reference != self.policy and not self.reference.load_in_4bit)
+        return reference_pass(self.reference, self.splits, file, self.reference_settings, self.settings.cache_dir)
+
+    def avoiding(self, pieces: Collection[str]) -> "Job":
+        """Without these pieces of the fast path, in the policy and in the reference."""
+        return replace(
+            self, settings=self.settings.avoiding(pieces), reference_settings=self.reference_settings.avoiding(pieces)
+        )
+
+    def identity(self, dtype: str) -> dict[str, Any]:
+        """All that decides the result. Data and models count by their content, so they can be moved."""
+        contents: dict[str, Any] = {f"{role} data": pairs.fingerprint() for role, pairs in self.splits.items()}
+        contents = {"validation data": None} | contents | {"starting model": self.policy.fingerprint}
+        contents |= {"reference model": self.reference.fingerprint, "DeepSpeed scheduler": self.file.get("scheduler")}
+        recipe = deciding_settings(self.settings)
+        # Snapshots of other pairs could not be followed from epoch to epoch.
+        tracked = sample_size(self.settings.track_pairs, self.pairs_after_ches_filter)
+        return recipe | {"dtype": dtype.removeprefix("torch."), "track_pairs": tracked} | contents
+
+    def facts(self) -> dict[str, Any]:
+        """For run.json: what was counted and found."""
+        facts: dict[str, Any] = {"total_steps": self.total_steps, "steps_per_epoch": self.steps_per_epoch}
+        facts["reference_fingerprint"] = self.reference.fingerprint
+        facts["reference_is_initial_model"] = self.reference == self.policy
+        for role, data in self.data.items():
+            counts = data.counts
+            own = {
+                "pairs": counts.kept,
+                "cut": len(counts.cut),
+                "skipped": len(counts.skipped),
+                "layout": counts.layout,
+            }
+            own |= {"prompt_format": counts.prompt_format, "fingerprint": data.pairs.fingerprint()}
+            facts |= {f"{role}_{name}": value for name, value in own.items()}
+        return facts
+
+    def row_hashes(self) -> dict[str, str]:
+        """Records name pairs by their rows, which can shift while the tokens stay the same."""
+        return {role: hash_values(pairs.rows.tolist()) for role, pairs in self.splits.items()}
+
+    def keeping(self, positions: np.ndarray, reason: str) -> "Job":
+        """With only these training pairs, and the others accounted for."""
+        return replace(self, data=self.data | {"train": self.data["train"].keeping(positions, reason)})
+
+
+def prepare_job(
+    settings: TrainSettings, ranks: int, folder: RunFolder | None = None, on_rank_0: Callable[..., Any] = operator.call
+) -> Job:
+    """A run that has begun in `folder` keeps its defaults and its dates, which the first rank finds for all."""
+    record = on_rank_0(lambda: folder.read_record() if folder and folder.has_begun else None)
+    file = DeepSpeedFile.read(settings.deepspeed)
+    settings = file.reconcile(settings, ranks)
+    settings = with_run_defaults(settings, record) if record else settings
+    check_deepspeed_file(file)
+    get_divergence(settings.divergence)
+    policy = find_model(settings.model_name_or_path or "", settings)
+    tokenizer, meta = policy.load_tokenizer(), meta_model(policy, settings)
+    if policy.adapter:
+        # So that the records say what is trained.
+        adapter = meta.active_peft_config
+        settings = settings.with_defaults(lora_r=adapter.r, lora_alpha=adapter.lora_alpha)
+    log.info(_describe(settings, is_adapter=policy.adapter is not None))
+    check_quantization(meta, settings, file)
+    if getattr(meta.config.get_text_config(), "router_aux_loss_coef", 0):
+        log.info("The router's load-balancing loss, which TRL adds for this model, is not part of the objective.")
+    reference = find_model(settings.ref_model_name_or_path, settings) if settings.ref_model_name_or_path else policy
+    if (
+        reference != policy
+        and reference.has_tokenizer
+        and reference.load_tokenizer().get_vocab() != tokenizer.get_vocab()
+    ):
+        raise UserError(
+            f"--ref_model_name_or_path {settings.ref_model_name_or_path} has another vocabulary than the model, "
+            "so their log-probs cannot be compared. Choose a reference with the same tokenizer."
+        )
+
+    source = settings, settings.validation_size, settings.validation_split, tokenizer
+    if dates := on_rank_0(lambda: run_dates(*source, record, folder)):
+        log.info("The chat template prints a date. For this run it is %s (--chat_template_date).", dates.train)
+    data = load_splits(*source, dates)
+    for role, prepared in data.items():
+        log.info("%s data: %s.", role.capitalize(), prepared.counts.describe())
+        check_lengths(meta, prepared.pairs)
+
+    # The reference takes the policy's path, or their rounding errors would not cancel.
+    path = {"scoring_path": "plain"} if obstacle_to_packing(meta) else {}
+    reference_settings = EngineSettings.parse(settings.given_for(EngineSettings) | path)
+    job = Job(settings, file, policy, tokenizer, reference, reference_settings, data, dates)
+    if not settings.drop_highest_ches:
+        file.check_total_steps(job.total_steps)
+    return job
+
+
+def _describe(settings: TrainSettings, is_adapter: bool) -> str:
+    terms = [
+        f"{settings.divergence}" + f" with α = {settings.f_alpha_divergence_coef:g}" * (settings.divergence == "alpha")
+    ]
+    terms += [f"β = {settings.beta:g}"]
+    terms += [f"{name} {value:g}" for name in ("label_smoothing", "nll_weight") if (value := getattr(settings, name))]
+    terms += [f"learning rate {settings.learning_rate:g} ({settings.lr_scheduler_type})"]
+    model = f"{settings.model_name_or_path}" + " in 4 bits" * settings.load_in_4bit
+    if is_adapter:
+        trained = f"the LoRA adapter {model}, of rank {settings.lora_r}"
+    elif settings.lora_r:
+        layers = ", ".join(
+            [*settings.lora_target_modules, *(f"all of {name}" for name in settings.lora_modules_to_save)]
+        )
+        trained = f"a new LoRA adapter of rank {settings.lora_r} ({layers}) on {model}"
+    else:
+        trained = f"all weights of {model}"
+    return f"Objective: {', '.join(terms)}. Trained: {trained}."

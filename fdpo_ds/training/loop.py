@@ -1,0 +1,178 @@
+"""The training loop."""
+
+import gc
+import logging
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+import torch
+
+from fdpo_ds.common.cluster import Stopped, StopSignal
+from fdpo_ds.data.planning import epoch_batches
+from fdpo_ds.engine.engine import PreferenceEngine
+from fdpo_ds.runs import health
+from fdpo_ds.runs.folder import RunFolder
+from fdpo_ds.runs.health import ADVICE, Diverged
+from fdpo_ds.runs.observer import Observer
+from fdpo_ds.runs.record import Record
+from fdpo_ds.training.checkpoints import Checkpoints, Progress, weights_are_finite
+from fdpo_ds.training.job import Job
+from fdpo_ds.training.model_card import model_card
+from fdpo_ds.training.reference import ScoredPairs
+from fdpo_ds.training.tracker import Tracker, chosen_per_token
+
+log = logging.getLogger(__name__)
+
+MOST_NONFINITE_IN_A_ROW = 3
+
+
+@dataclass
+class Loop:
+    job: Job
+    engine: PreferenceEngine
+    data: ScoredPairs
+    tracker: Tracker
+    folder: RunFolder
+    record: Record
+    observers: list[Observer]
+    """Empty on all ranks but 0."""
+    checkpoints: Checkpoints
+    progress: Progress
+
+    def run(self, recorded_step: int) -> None:
+        """`recorded_step` is the last that has a line of metrics. A checkpoint can be one step ahead of it."""
+        self._recorded_step, self._saved_step, self._saved_at = recorded_step, self.progress.step, time.monotonic()
+        for observer in self.observers:
+            observer.on_start(self.progress.step)
+        # A full collection would walk a million long-lived objects, in mid-step, with the GPU waiting.
+        gc.freeze()
+        try:
+            self._take_steps()
+        except Diverged as error:
+            self._end(failure=str(error))
+            raise
+        self._end()
+        # Last, because this folder marks the run as finished.
+        self._export(self.folder.final, health.verdict(self.folder.sound_steps()) if self.observers else None)
+
+    def _take_steps(self) -> None:
+        try:
+            if self.progress.step > self._recorded_step:
+                self._finish_step()
+            self._started = time.perf_counter()
+            for positions in islice(self._batches(), self.progress.step, self.job.total_steps):
+                self.engine.world.stop_if_signalled()
+                self._take_step(self.data[positions])
+                # Before the step's tracking passes, which can take hours.
+                if self._checkpoint_is_due():
+                    self._checkpoint()
+                self._finish_step()
+        except Stopped:
+            self._checkpoint()
+            raise
+
+    def _end(self, failure: str | None = None) -> None:
+        def tell() -> None:
+            self.tracker.flush()
+            if failure:
+                self.record.failure = failure
+                self.folder.write_record(self.record)
+            for observer in self.observers:
+                observer.on_end()
+
+        self.engine.world.on_rank_0(tell)
+
+    def _export(self, target: Path, verdict: str | None = None) -> None:
+        card = model_card(self.record, self.job.policy.base_name, hasattr(self.engine.model, "peft_config"), verdict)
+        self.engine.save(target, self.job.tokenizer, card)
+
+    def _batches(self) -> Iterator[np.ndarray]:
+        settings = self.job.settings
+        for epoch in count():
+            yield from epoch_batches(
+                self.data.pairs, settings.global_batch_size, settings.seed, epoch, settings.group_by_prompt
+            )
+
+    def _take_step(self, batch: ScoredPairs) -> None:
+        world, progress = self.engine.world, self.progress
+        # Seeded by the step, so that a resumed run draws the same dropout with no generator state to save.
+        torch.manual_seed(
+            np.random.SeedSequence([self.job.settings.seed, progress.step, world.rank]).generate_state(1)[0]
+        )
+        metrics = self.engine.train_step(batch.pairs, batch.logps)
+        seconds = time.perf_counter() - self._started
+        progress.step += 1
+        StopSignal.has_made_progress = True
+        is_skipped = not math.isfinite(metrics["grad_norm"])
+        progress.nonfinite_steps += is_skipped
+        progress.nonfinite_in_a_row = (progress.nonfinite_in_a_row + 1) * is_skipped
+        assert self.engine.last_logps is not None
+        logratios = self.engine.last_logps - batch.logps
+        self.tracker.keep_logratios(progress.step, batch.pairs.rows, logratios.numpy())
+        metrics |= {
+            "logratios/chosen_per_token": chosen_per_token(logratios, batch.pairs),
+            "epoch": progress.step / self.job.steps_per_epoch,
+            "nonfinite_steps": progress.nonfinite_steps,
+            "pairs_per_second": len(batch.pairs) / seconds,
+            "tokens_per_second": int(batch.pairs.lengths.sum()) / seconds,
+            "peak_memory_gib": world.peak_memory() / 2**30,
+        }
+        progress.metrics = metrics
+        if is_skipped:
+            self._check_weights()
+        if progress.nonfinite_in_a_row >= MOST_NONFINITE_IN_A_ROW:
+            self._give_up(
+                f"The gradient was not finite {progress.nonfinite_in_a_row} times in a row, "
+                f"up to step {progress.step}, and was never applied."
+            )
+
+    def _check_weights(self) -> None:
+        progress = self.progress
+        if progress.step > progress.nonfinite_steps and not weights_are_finite(self.engine.placement):
+            self._give_up(f"The weights are not finite at step {progress.step}, so they are not saved.")
+
+    def _give_up(self, reason: str) -> NoReturn:
+        if self._recorded_step < self.progress.step:
+            self._report(self.progress.metrics)
+        raise Diverged(f"{reason} {ADVICE}")
+
+    def _finish_step(self) -> None:
+        """The metrics are reported last: on resume, their line means that the step's other files are complete."""
+        epochs, into_epoch = divmod(self.progress.step, self.job.steps_per_epoch)
+        if not into_epoch and not self.engine.world.on_rank_0(self.folder.epoch_model(epochs).exists):
+            self._export(self.folder.epoch_model(epochs))
+        metrics = self.progress.metrics | self.tracker.after_step(self.progress.step)
+        self._started = time.perf_counter()
+        self._report(metrics)
+        self.tracker.forget_partial_scores(self.progress.step)
+        StopSignal.has_made_progress = True
+
+    def _report(self, metrics: dict[str, float]) -> None:
+        step = self._recorded_step = self.progress.step
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        for observer in self.observers:
+            observer.on_step(step, finite)
+        for observer in self.observers if "eval_loss" in metrics else ():
+            observer.on_evaluation(step, finite)
+
+    def _checkpoint_is_due(self) -> bool:
+        settings, step = self.job.settings, self.progress.step
+        is_late = self.engine.world.any(time.monotonic() - self._saved_at >= 60 * settings.save_minutes)
+        periods = self.job.steps_per_epoch, self.job.total_steps, settings.save_steps
+        return is_late or any(step % period == 0 for period in periods if period)
+
+    def _checkpoint(self) -> None:
+        if self.progress.step > self._saved_step:
+            # Otherwise a useless checkpoint would push out the last good one.
+            self._check_weights()
+            self.tracker.flush()
+            for observer in self.observers:
+                observer.on_save(self.progress.step)
+            self.checkpoints.save(self.engine.placement, self.progress)
+            self._saved_step, self._saved_at, self._started = self.progress.step, time.monotonic(), time.perf_counter()

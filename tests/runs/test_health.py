@@ -1,0 +1,73 @@
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from fdpo_ds import PreferenceEngine
+from fdpo_ds.commands import cli
+from fdpo_ds.engine import zero
+from fdpo_ds.reports.report import write_report
+from fdpo_ds.runs.health import verdict
+from fdpo_ds.runs.run import Run
+from tests.ranks import RankError, fdpo, flags, on_ranks
+from tests.training.test_resume import saved_steps
+
+
+@pytest.fixture
+def common(common):
+    return common | {"output_dir": "out", "report_to": "none", "global_batch_size": 4, "num_train_epochs": 2}
+
+
+def verdict_on(*steps):
+    return verdict([{"step": number, "loss": 0.7} | step for number, step in enumerate(steps, 1)])
+
+
+def test_verdicts():
+    assert verdict_on({}, {"loss": 30, "logratios/chosen_per_token": -2}) is None
+    assert verdict_on({}, {"loss": 7e18}).startswith("has collapsed: at step 2, the loss on the batch is 7e+18")
+    assert verdict_on({"loss": 2e3}, {"loss": 1e5}, {"loss": 0}).startswith("has collapsed")
+    assert verdict_on({}, {"loss": 7e18}, {}).startswith("has shown signs")
+    assert verdict_on({}, {}, {"eval_loss": 5e3}).startswith("has shown signs")
+    assert "the loss on the validation pairs is not finite" in verdict_on({"eval_loss": None})
+    assert "are 9 nats a token below" in verdict_on({"displacement/train/logratios/chosen_per_token": -9})
+
+
+def test_a_collapse_is_told_at_once_at_the_end_in_the_card_and_in_the_report(common, capsys):
+    fdpo("train", learning_rate=1, lora_r=0, **common)
+    output = capsys.readouterr().out
+    assert output.count("Step 2: the run may be collapsing: the loss on the batch is") == 1
+    assert output.strip().splitlines()[-1].startswith("Warning: this run has collapsed")
+    assert "**This run has collapsed" in Path("out/final/README.md").read_text()
+    assert "out has collapsed" in write_report([Run.read(Path("out"))], Path("report")).read_text()
+
+
+def test_a_collapse_in_the_last_update_is_seen(common, capsys):
+    fdpo("train", learning_rate=1, lora_r=0, max_steps=1, **common)
+    assert "has collapsed: at step 1, the loss on the tracked training pairs is" in capsys.readouterr().out
+
+
+def _with_nan_weights_after(step, settings):
+    original, calls = PreferenceEngine.train_step, []
+
+    def spoiled(engine, *args):
+        metrics = original(engine, *args)
+        calls.append(None)
+        for master, members in engine.placement.masters() if len(calls) == step else ():
+            zero.write_state(master, "weight", torch.full([sum(members.values())], math.nan))
+        return metrics
+
+    PreferenceEngine.train_step = spoiled
+    cli.main(["train", *flags(**settings)])
+
+
+@pytest.mark.parametrize(("step", "seen", "placement"), [(5, 7, "gathered"), (8, 8, "sharded")])
+def test_weights_that_are_not_finite_are_never_saved(step, seen, placement, common):
+    common |= {"weight_placement": placement, "track_pairs": 0, "global_batch_size": 3}
+    # In the middle of an epoch they reach the forward pass two steps later. Step 8 is the last.
+    with pytest.raises(RankError, match=rf"Error: The weights are not finite at step {seen}"):
+        on_ranks(2, _with_nan_weights_after, step, common)
+    assert saved_steps() == [4]
+    assert [path.parent.name for path in Path("out").glob("*/*.safetensors")] == ["epoch-1"]
+    page = write_report([Run.read(Path("out"))], Path("report")).read_text()
+    assert "out has failed. The weights are not finite" in page

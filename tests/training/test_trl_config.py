@@ -1,0 +1,180 @@
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.training import trl_config
+from fdpo_ds.training.settings import TrainSettings
+from tests import tiny
+from tests.ranks import fdpo
+
+
+@pytest.fixture
+def read(parsed):
+    def settings(text, *flags):
+        Path("trl.yaml").write_text(text)
+        return parsed("--trl_config", "trl.yaml", *flags)
+
+    return settings
+
+
+def test_a_trl_file_trains_the_model_that_trl_trains(model_dir, data_file):
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer, ModelConfig, ScriptArguments, TrlParser
+
+    # β, the number of epochs and full fine-tuning are left to TRL's defaults.
+    tiny.write_jsonl(data_file, tiny.records(12))
+    Path("trl.yaml").write_text(
+        f"model_name_or_path: {model_dir}\ndataset_name: {data_file}\noutput_dir: out\nlearning_rate: 1e-3\n"
+        "adam_epsilon: 1e-4\nf_divergence_type: js_divergence\nper_device_train_batch_size: 3\n"
+        "gradient_accumulation_steps: 2\nbf16: false\nuse_cpu: true\nreport_to: none\nlogging_steps: 1\n"
+    )
+    fdpo("train", ranks=2, trl_config="trl.yaml")
+
+    words = ["--config", "trl.yaml", "--gradient_accumulation_steps", "4", "--output_dir", "trl"]
+    _, config, model = TrlParser((ScriptArguments, DPOConfig, ModelConfig)).parse_args_and_config(words)
+    assert not model.use_peft
+    trainer = DPOTrainer(model.model_name_or_path, args=config, train_dataset=Dataset.from_list(tiny.records(12)))
+    trainer.train()
+    ours = [step["loss"] for step in tiny.read_jsonl("out/metrics.jsonl")]
+    assert ours == pytest.approx([step["loss"] for step in trainer.state.log_history[:-1]], abs=1e-5)
+    torch.testing.assert_close(load_file("out/final/model.safetensors"), trainer.model.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_every_key_of_trl_is_known_and_its_defaults_are_ours(read):
+    from trl import DPOConfig, ModelConfig, ScriptArguments
+    from trl.scripts.utils import DatasetMixtureConfig
+
+    fields = [
+        one
+        for kind in (DPOConfig, ModelConfig, ScriptArguments, DatasetMixtureConfig)
+        for one in dataclasses.fields(kind)
+    ]
+    defaults = {
+        one.name: one.default_factory() if one.default is dataclasses.MISSING else one.default for one in fields
+    }
+    everything = read(json.dumps(defaults))
+    assert everything.recipe() == read("do_train: true").recipe()
+    assert (everything.divergence, everything.global_batch_size, everything.lora_r) == ("dpo", 8, 0)
+    assert not any(map(trl_config.is_trl_key, TrainSettings.model_fields))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "use_peft: true\nlora_dropout: 0.1",
+            {"lora_r": 16, "lora_dropout": 0, "lora_target_modules": ["peft-default"]},
+        ),
+        (
+            "use_peft: true\nlora_r: 8\nlora_target_modules: all-linear",
+            {"lora_r": 8, "lora_target_modules": ["all-linear"]},
+        ),
+        ("accelerator_config: {split_batches: false}", {"global_batch_size": 8}),
+        ("bf16: true\nlora_r: 8", {"lora_r": 0, "dtype": "bfloat16"}),
+        ("torch_dtype: bfloat16\nwarmup_ratio: 0.1", {"dtype": "bfloat16", "warmup_steps": 0.1}),
+        (
+            "eval_strategy: no\neval_steps: 5\ndataset_test_split: test",
+            {"eval_steps": None, "dataset_test_split": None},
+        ),
+        ("eval_strategy: steps\nlogging_steps: 7", {"eval_steps": 7, "dataset_test_split": "test"}),
+        ("evaluation_strategy: epoch\neval_steps: 5", {"eval_steps": None, "dataset_test_split": "test"}),
+        ("save_strategy: epoch\nsave_steps: 5\nreport_to: [wandb]", {"save_steps": None, "report_to": "mlflow"}),
+        ("lr_scheduler_type: constant\nwarmup_ratio: 0.1", {"warmup_steps": 0}),
+        ("use_peft: true\ndivergence: squaredpo\nlora_r: 4", {"divergence": "squaredpo", "lora_r": 4}),
+        ("f_divergence_type: alpha_divergence\nf_alpha_divergence_coef: 0.3", {"divergence": "alpha"}),
+    ],
+)
+def test_keys_are_honoured(text, expected, read):
+    assert read(text).model_dump(include=set(expected)) == expected
+
+
+def test_the_batch_follows_the_ranks_and_flags_win(read, parsed):
+    text = "per_device_train_batch_size: 2\ngradient_accumulation_steps: 3"
+    assert read(text, "--dry_run", "--world_size", 4).global_batch_size == 24
+    assert read(text, "--divergence", "squaredpo", "--global_batch_size", 5).global_batch_size == 5
+    assert (read("beta: 0.2").divergence, parsed("--config", "trl.yaml").divergence) == ("dpo", "squaredpo")
+
+
+@pytest.mark.parametrize("line", ["logging_steps: 10", "bf16: true", "loss_type: sigmoid", "dataloader_num_workers: 2"])
+def test_config_never_reads_a_file_as_trl_does(line, parsed, capsys):
+    Path("r.yaml").write_text(f"{(tiny.ROOT / 'recipes/tldr_llama3_8b.yaml').read_text()}{line}")
+    with pytest.raises(SystemExit, match="2"):
+        parsed("--config", "r.yaml")
+    assert re.search(f"only TRL has: {line.partition(':')[0]}. Remove them .* --trl_config", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("stated", "tracker", "is_announced"),
+    [
+        ("wandb", "mlflow", True),
+        ("[mlflow, wandb]", "mlflow", True),
+        ("mlflow", "mlflow", False),
+        ("[]", "none", False),
+    ],
+)
+def test_another_tracker_is_replaced_aloud(stated, tracker, is_announced, read, capsys):
+    assert read(f"report_to: {stated}").report_to == tracker
+    assert ("nothing is sent to wandb" in capsys.readouterr().out) == is_announced
+
+
+def test_a_file_turns_clipping_off_only_for_a_bounded_gradient(read, capsys):
+    assert read("max_grad_norm: 0").max_grad_norm == 0
+    assert read("max_grad_norm: 0", "--divergence", "squaredpo", "--max_grad_norm", 0).max_grad_norm == 0
+    for text, flags in [("", ["--divergence", "squaredpo"]), ("f_divergence_type: forward_kl", [])]:
+        with pytest.raises(SystemExit, match="2"):
+            read(f"max_grad_norm: 0.0\n{text}", *flags)
+        assert "trl.yaml: max_grad_norm: 0 turns gradient clipping off" in capsys.readouterr().err
+
+
+def test_a_deepspeed_schedule_wins_as_it_does_in_trl(read):
+    Path("ds.json").write_text('{"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}}')
+    settings = read("lr_scheduler_type: cosine\nwarmup_ratio: 0.1", "--deepspeed", "ds.json")
+    settings = DeepSpeedFile.read(settings.deepspeed).reconcile(settings, 1)
+    assert (settings.lr_scheduler_type, settings.warmup_steps) == ("constant_with_warmup", 0.1)
+
+
+def test_peft_chooses_the_layers_that_trl_would_adapt(common):
+    Path("trl.yaml").write_text("use_peft: true\nnum_train_epochs: 1\nreport_to: none\noutput_dir: out")
+    fdpo("train", trl_config="trl.yaml", **common)
+    assert sorted(json.loads(Path("out/final/adapter_config.json").read_text())["target_modules"]) == [
+        "q_proj",
+        "v_proj",
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "loss_type: ipo",
+        "loss_type: [sigmoid, sft]",
+        "fp16: true",
+        "sync_ref_model: true",
+        "optim: adafactor",
+        "max_prompt_length: 512",
+        "data_seed: 0",
+        "ld_alpha: 0",
+        "accelerator_config: {split_batches: true}",
+        "use_bnb_nested_quant: false\nload_in_4bit: true",
+        "gradient_accumulation_steps: 2\ndeepspeed: ds.json",
+        "gradient_accumulation_steps: yes",
+        "f_divergence_type: tv",
+        "label_smoothing: 0.1\nbf16: true",
+        "lr_scheduler_type: polynomial\nbf16: true",
+        "f_divergence_type: js_divergence\ndivergence: dpo",
+        "per_device_train_batch_size: many",
+        "some_new_key: 1\nbf16: true",
+    ],
+)
+def test_what_would_change_the_result_is_refused_by_name(text, read, capsys):
+    Path("ds.json").write_text('{"gradient_accumulation_steps": 4}')
+    with pytest.raises(SystemExit, match="2"):
+        read(f"{text}\nhub_token: hf_made_up")
+    shown = capsys.readouterr()
+    assert text.partition(":")[0] in shown.err
+    assert "hf_made_up" not in shown.out + shown.err
