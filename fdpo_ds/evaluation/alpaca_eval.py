@@ -19,8 +19,8 @@ from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Number, Pinned, R
 from fdpo_ds.evaluation.candidates import Candidate
 from fdpo_ds.evaluation.length_control import LengthControl
 from fdpo_ds.evaluation.settings import AlpacaEvalSettings
-from fdpo_ds.generation.templates import filled
 from fdpo_ds.judging.judge import Judge, check_failures
+from fdpo_ds.judging.prompts import filled
 from fdpo_ds.judging.verdicts import Judgment
 
 _HUB = "https://huggingface.co/datasets/tatsu-lab/alpaca_eval/resolve/2edc6fad8be6b14ea7230aabfd08188da6b8b814"

@@ -16,8 +16,8 @@ from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, json_lin
 from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Number, Pinned, Row, read_rows
 from fdpo_ds.evaluation.candidates import Candidate
 from fdpo_ds.evaluation.settings import MtBenchSettings
-from fdpo_ds.generation.templates import filled
 from fdpo_ds.judging.judge import Judge, check_failures
+from fdpo_ds.judging.prompts import filled
 from fdpo_ds.judging.verdicts import Judgment, mark
 
 log = logging.getLogger(__name__)

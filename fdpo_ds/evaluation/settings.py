@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, Json, PositiveInt, 
 from fdpo_ds.common.schema import POSITIONAL, CacheSettings, Settings
 from fdpo_ds.data.settings import DataSettings, HoldoutSettings, Words
 from fdpo_ds.generation.settings import GenerationSettings
-from fdpo_ds.judging.settings import JudgeSettings
+from fdpo_ds.judging.settings import JudgingSettings
 from fdpo_ds.model.settings import Names
 from fdpo_ds.objective.settings import ObjectiveSettings
 
@@ -37,15 +37,13 @@ class CandidateSettings(Settings):
     """Use a seeded sample of this many prompts. Default: 512 for validation, else all."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides that sample, and the answers."""
-    trust_remote_code: bool = False
-    """Run the Python code that comes with a model or a local judge."""
     report_to: Literal["mlflow", "none"] = "mlflow"
     """Whether results also go to the training run in MLflow, if it has one."""
     dry_run: bool = False
     """Check models and files, print the most judge calls that would be made, and stop."""
 
 
-class EvalSettings(JudgeSettings, GenerationSettings, CandidateSettings, CacheSettings):
+class EvalSettings(JudgingSettings, GenerationSettings, CandidateSettings, CacheSettings):
     benchmark: ClassVar[str]
     prompts: ClassVar[int]
     calls_a_prompt: ClassVar[int]

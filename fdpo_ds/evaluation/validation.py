@@ -19,10 +19,10 @@ from fdpo_ds.evaluation.benchmark_files import read_template
 from fdpo_ds.evaluation.candidates import Candidate, find_candidates
 from fdpo_ds.evaluation.heldout import HeldOut, prompt_tokens, reference_of, with_run_defaults
 from fdpo_ds.evaluation.settings import ValidationSettings
-from fdpo_ds.generation.replies import Prompt, Reply
-from fdpo_ds.generation.templates import filled, readable
+from fdpo_ds.generation.replies import Prompt, Reply, readable
 from fdpo_ds.generation.thinking import without_thinking
 from fdpo_ds.judging.judge import Judge
+from fdpo_ds.judging.prompts import filled
 from fdpo_ds.judging.verdicts import Judgment
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.reports.comparison import mean_and_margin

@@ -14,7 +14,7 @@ import httpx2
 import openai
 
 from fdpo_ds.common.errors import UserError
-from fdpo_ds.judging.settings import JudgeSettings
+from fdpo_ds.generation.settings import RequestSettings
 
 _OPENAI = "https://api.openai.com/v1"
 _LISTING_RETRIES = 2
@@ -59,7 +59,7 @@ def _openai_variables(are_visible: bool) -> Iterator[None]:
 
 
 class Endpoint:
-    def __init__(self, url: str, key_variable: str, settings: JudgeSettings) -> None:
+    def __init__(self, url: str, key_variable: str, settings: RequestSettings) -> None:
         self.url, self.concurrency, self.timeout = url, settings.concurrency, settings.request_timeout
         # What is meant for OpenAI goes to OpenAI alone, whatever else the address names.
         self._key_variable = "OPENAI_API_KEY" if url == _OPENAI and not os.getenv(key_variable) else key_variable
@@ -121,5 +121,5 @@ class Endpoint:
     def fatal(self, error: Exception) -> UserError:
         return UserError(
             f"{self.url}: {self.describe(error)}. Check the address, the model's name, ${self._key_variable} and the "
-            "counts's quota. The same command continues where this one stopped."
+            "account's quota. The same command continues where this one stopped."
         )

@@ -10,12 +10,11 @@ from transformers import AutoConfig, GenerationConfig
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import hash_values
 from fdpo_ds.data.dates import FIXED_DATE
-from fdpo_ds.data.messages import Messages, turn
+from fdpo_ds.data.messages import Messages
 from fdpo_ds.data.rendering import Renderer
 from fdpo_ds.generation.replies import Reply, Request, Responder, Store
 from fdpo_ds.generation.sampling import Completion
-from fdpo_ds.generation.settings import GenerationSettings
-from fdpo_ds.generation.templates import defused
+from fdpo_ds.generation.settings import LocalModelSettings
 from fdpo_ds.generation.thinking import markup_tokens, opens_thought
 from fdpo_ds.generation.workers import decode_everywhere
 from fdpo_ds.model.devices import dtype_on, visible_devices
@@ -41,7 +40,7 @@ class LocalModel(Responder):
         tokenizer: Any,
         name: str,
         stores: Path,
-        settings: GenerationSettings,
+        settings: LocalModelSettings,
         template_arguments: dict[str, Any] | None = None,
         day: date | None = None,
     ) -> None:
@@ -108,17 +107,3 @@ class LocalModel(Responder):
         return list(
             {self.tokenizer(start + label, add_special_tokens=False).input_ids[-1] for start in ("", " ", "\n")}
         )
-
-
-class LocalJudge(LocalModel):
-    def _render(self, messages: Messages) -> str:
-        special = special_tokens(self.tokenizer)
-        messages = [message | {"content": defused(message["content"], special)} for message in messages]
-        # A verdict in the first token takes one pass, and has a probability.
-        arguments = {"enable_thinking": False}
-        try:
-            return self._renderer.prompt(messages, arguments)
-        except UserError:
-            # Some templates, such as Gemma 2's, take no system message.
-            joined = "\n\n".join(message["content"] for message in messages)
-            return self._renderer.prompt([turn("user", joined)], arguments)

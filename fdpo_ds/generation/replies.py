@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -51,6 +52,17 @@ class Reply:
     """What had to be left out of the request."""
     failure: str | None = None
     created: float = field(default_factory=time.time)
+
+
+def readable(message: dict[str, Any]) -> str:
+    """A message as text: its content, and then a line for each tool call."""
+    lines = [message["content"]]
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", call)
+        arguments = function.get("arguments", {})
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+        lines.append(f"Tool call: {function.get('name')}({text})")
+    return "\n".join(filter(None, lines))
 
 
 class Store:

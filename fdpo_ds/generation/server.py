@@ -14,8 +14,7 @@ from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import hash_values
 from fdpo_ds.data.messages import turn
 from fdpo_ds.generation.endpoint import Endpoint, start
-from fdpo_ds.generation.replies import REFUSED, Reply, Request, Responder, Store
-from fdpo_ds.generation.templates import readable
+from fdpo_ds.generation.replies import REFUSED, Reply, Request, Responder, Store, readable
 from fdpo_ds.generation.thinking import with_thinking
 
 _TOP_LOGPROBS = 5

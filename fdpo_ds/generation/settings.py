@@ -3,7 +3,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PositiveInt
 
-from fdpo_ds.common.schema import SECRET
+from fdpo_ds.common.schema import SECRET, Settings
 from fdpo_ds.model.settings import ScoringSettings
 
 
@@ -27,7 +27,27 @@ def _checked_url(url: str) -> str:
 Url = Annotated[str, AfterValidator(_checked_url)]
 
 
-class GenerationSettings(ScoringSettings):
+class RequestSettings(Settings):
+    """Requests to a server"""
+
+    concurrency: int = Field(16, ge=1, le=1000)
+    """How many requests are sent to a server at a time."""
+    request_timeout: float = Field(300, gt=0)
+    """How many seconds to wait for one whole reply."""
+    max_retries: int = Field(8, ge=0)
+    """How often a request is repeated after a rate limit, a time-out or a server error."""
+
+
+class LocalModelSettings(ScoringSettings):
+    """Models that run in process"""
+
+    generation_batch_size: PositiveInt | None = None
+    """How many sequences each device decodes at a time. Default: as many as fit in its memory."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model or a local judge."""
+
+
+class GenerationSettings(RequestSettings, LocalModelSettings):
     """Generation"""
 
     temperature: float | None = Field(None, ge=0)
@@ -36,8 +56,6 @@ class GenerationSettings(ScoringSettings):
     """Sample from the likeliest tokens that make up this share. A model's own sampling defaults are not used."""
     max_new_tokens: PositiveInt | None = None
     """The longest answer. Default: 512 for validation, 2048 for AlpacaEval, 1024 for MT-Bench."""
-    generation_batch_size: PositiveInt | None = None
-    """The answers in progress on each device. Default: fitted to its memory."""
     server_url: Annotated[Url | None, SECRET] = None
     """Get answers from this OpenAI-compatible server. Its key is $SERVER_API_KEY. Default: generate in process."""
     served_model_name: str | None = None

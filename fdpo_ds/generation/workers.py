@@ -11,7 +11,7 @@ from fdpo_ds.common.errors import UserError, first_line
 from fdpo_ds.common.libraries import quieten
 from fdpo_ds.generation.decoding import decode
 from fdpo_ds.generation.sampling import Completion
-from fdpo_ds.generation.settings import GenerationSettings
+from fdpo_ds.generation.settings import LocalModelSettings
 from fdpo_ds.model.devices import release_memory, visible_devices
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.loading import load_model
@@ -24,7 +24,7 @@ def decode_everywhere(
     dtype: torch.dtype,
     completions: list[Completion],
     end_tokens: Collection[int],
-    settings: GenerationSettings,
+    settings: LocalModelSettings,
 ) -> Iterator[Completion]:
     devices = visible_devices()[: max(1, len(completions) // _FEWEST_FOR_A_DEVICE)]
     completions = sorted(completions, key=lambda completion: len(completion.prompt))
@@ -41,7 +41,7 @@ def _decode_on(
     dtype: torch.dtype,
     completions: list[Completion],
     end_tokens: Collection[int],
-    settings: GenerationSettings,
+    settings: LocalModelSettings,
 ) -> Iterator[Completion]:
     if device.type == "cuda":
         torch.cuda.set_device(device)

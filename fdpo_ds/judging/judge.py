@@ -9,8 +9,8 @@ from typing import Any
 
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.messages import Messages
-from fdpo_ds.evaluation.settings import EvalSettings
 from fdpo_ds.generation.replies import Reply, Request, Responder
+from fdpo_ds.judging.settings import JudgingSettings
 from fdpo_ds.judging.verdicts import CUT_OFF, Judgment, Reading, read_choice, read_mark, start_with_verdicts
 from fdpo_ds.model.files import find_model
 from fdpo_ds.model.settings import ModelSettings
@@ -26,7 +26,7 @@ Reader = Callable[[Request, Reply, Reading], Judgment]
 class Judge:
     """Each prompt has a brief request, the benchmark's own, and an open-ended one for a judge that reasons first."""
 
-    def __init__(self, settings: EvalSettings) -> None:
+    def __init__(self, settings: JudgingSettings) -> None:
         self.name, self._settings = settings.judge or "", settings
         self.place = settings.judge_url or "this machine"
         self._responder = _open(self.name, settings)
@@ -98,7 +98,7 @@ class Judge:
         return [judgments[position] for position in range(len(brief))]
 
 
-def _open(name: str, settings: EvalSettings) -> Responder:
+def _open(name: str, settings: JudgingSettings) -> Responder:
     stores = settings.cache_dir / "judgments"
     if settings.judge_url:
         from fdpo_ds.generation.endpoint import Endpoint
@@ -113,11 +113,11 @@ def _open(name: str, settings: EvalSettings) -> Responder:
         files = find_model(name, ModelSettings(trust_remote_code=settings.trust_remote_code))
     except UserError as error:
         raise UserError(f"--judge: {error} For a model behind an API, give --judge_url too.") from None
-    from fdpo_ds.generation.local import LocalJudge
+    from fdpo_ds.judging.local import LocalJudgeModel
 
     if not (tokenizer := files.load_tokenizer()).chat_template:
         raise UserError(f"--judge {name} has no chat template. Choose an instruction-tuned model.")
-    return LocalJudge(files, tokenizer, name, stores, settings)
+    return LocalJudgeModel(files, tokenizer, name, stores, settings)
 
 
 def tally(judgments: Sequence[Judgment]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import pytest
 
 from fdpo_ds import UserError
 from fdpo_ds.generation.replies import Reply, Request, Store
+from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.results import Result, results_in
 from tests import tiny
 
@@ -37,10 +38,10 @@ def test_a_damaged_result_is_named(change, message):
 
 def test_a_damaged_result_is_replaced_by_a_new_one():
     Path("results.json").write_text(json.dumps(RELEASED))
-    (result := Result.read(Path("results.json"))).file_under(Path("run"))
+    (result := Result.read(Path("results.json"))).file_under(RunFolder(Path("run")))
     (file,) = Path("run").rglob("*.json")
     file.write_bytes(b"\xff\0")
-    result.file_under(Path("run"))
+    result.file_under(RunFolder(Path("run")))
     assert Result.read(file) == result
 
 

@@ -10,8 +10,8 @@ from fdpo_ds import UserError
 from fdpo_ds.data.messages import turn
 from fdpo_ds.evaluation.settings import MtBenchSettings
 from fdpo_ds.generation.endpoint import Endpoint
-from fdpo_ds.generation.templates import filled
 from fdpo_ds.judging.judge import Judge
+from fdpo_ds.judging.prompts import filled
 from tests import tiny
 from tests.evaluation.service import Raw, error, rate_limit, said
 from tests.ranks import free_port

@@ -1,9 +1,7 @@
 """Putting texts into a judge's prompt so that they are whole, and stay text."""
 
-import json
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from fdpo_ds.data.messages import Messages
 
@@ -17,17 +15,6 @@ def defused(text: str, tokens: Iterable[str]) -> str:
     for token in tokens:
         text = text.replace(token, token[0] + _ZERO_WIDTH_SPACE + token[1:]) if len(token) > 1 else text
     return text
-
-
-def readable(message: dict[str, Any]) -> str:
-    """Its text, and a line for each tool call."""
-    lines = [message["content"]]
-    for call in message.get("tool_calls") or ():
-        function = call.get("function", call)
-        arguments = function.get("arguments", {})
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
-        lines.append(f"Tool call: {function.get('name')}({text})")
-    return "\n".join(filter(None, lines))
 
 
 def filled(template: Messages, **texts: str) -> Messages:
