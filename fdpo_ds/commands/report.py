@@ -9,15 +9,13 @@ from fdpo_ds.reports import comparison
 from fdpo_ds.reports.report import find_runs, write_report
 from fdpo_ds.reports.settings import ReportSettings
 from fdpo_ds.runs.folder import RunFolder
-from fdpo_ds.runs.results import results_in
+from fdpo_ds.runs.results import RESULTS_FILE, results_in
 
 log = logging.getLogger(__name__)
 
 
 def report(settings: ReportSettings) -> None:
-    evaluated = [
-        name for name in settings.runs if Path(name, "results.json").exists() and not RunFolder.find(Path(name))
-    ]
+    evaluated = [name for name in settings.runs if Path(name, RESULTS_FILE).exists() and not RunFolder.find(Path(name))]
     others = [result for name in evaluated for result in results_in(Path(name))]
     if evaluated == settings.runs:
         raise UserError(f"{evaluated[0]} is an evaluation's output. Give at least one run's folder too.")

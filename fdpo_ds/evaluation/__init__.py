@@ -1,1 +1,1 @@
-"""Generation, the judge, and one file a benchmark."""
+"""The benchmarks, one in each file, and the code that runs any of them."""

@@ -1,4 +1,4 @@
-"""AlpacaEval 2, by the original's protocol and in its file formats."""
+"""AlpacaEval 2, following the protocol and the file formats of tatsu-lab/alpaca_eval."""
 
 import json
 import math
@@ -13,15 +13,13 @@ import numpy as np
 
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.messages import Messages, turn
-from fdpo_ds.evaluation.answers import Answerer
-from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, recorded_answer, sample
+from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, recorded_answer, sample
 from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Number, Pinned, Row, read_rows, read_template
 from fdpo_ds.evaluation.candidates import Candidate
 from fdpo_ds.evaluation.length_control import LengthControl
 from fdpo_ds.evaluation.settings import AlpacaEvalSettings
-from fdpo_ds.judging.judge import Judge, check_failures
+from fdpo_ds.judging.judge import Case, Judgment, VerdictFormat, check_failures
 from fdpo_ds.judging.prompts import filled
-from fdpo_ds.judging.verdicts import Judgment
 
 _HUB = "https://huggingface.co/datasets/tatsu-lab/alpaca_eval/resolve/2edc6fad8be6b14ea7230aabfd08188da6b8b814"
 BASELINE = Pinned(
@@ -38,8 +36,7 @@ PROMPT = Pinned(
     "/src/alpaca_eval/evaluators_configs/alpaca_eval_clf_gpt4_turbo/alpaca_eval_clf.txt",
     "784227e6dc2832fc08c43d2c8ea3a308e7523780187a1aaad2f85e30bac85f62",
 )
-_MAX_NEW_TOKENS = 2048
-_TIE = Judgment(1.5)
+_VERDICT_FORMAT = VerdictFormat(("m", "M"), temperature=1)
 
 
 class _Output(Row):
@@ -61,14 +58,14 @@ class _Annotation(Row):
 class AlpacaEval(Benchmark):
     """Rows are always keyed by their instruction's position in the baseline, whatever their order in a file."""
 
-    def __init__(
-        self, settings: AlpacaEvalSettings, candidates: list[Candidate], answerer: Answerer, judge: Judge | None
-    ) -> None:
-        super().__init__(answerer, judge)
-        self._settings, self._candidates = settings, candidates
+    settings: AlpacaEvalSettings
+
+    def prepare(self) -> list[int]:
+        settings, judge = self.settings, self.judge
         self._files = BenchmarkFiles(settings.data_dir, settings.cache_dir)
         self._baseline = [row for _, row in read_rows(self._files.get(BASELINE), _Output)]
         self._chosen = sample(len(self._baseline), settings.max_prompts, settings.seed)
+        self._rows = [self._baseline[index] for index in self._chosen]
         self._template = _read_chatml(self._files.get(PROMPT)) if judge else []
         self._control = None
         if settings.length_controlled and (judge or settings.annotations) and len(self._chosen) == len(self._baseline):
@@ -79,23 +76,18 @@ class AlpacaEval(Benchmark):
             self._recorded = self._read(settings.annotations, _Annotation, "generator_2")
         elif settings.model_outputs:
             self._recorded = self._read(settings.model_outputs, _Output, "generator")
-        self.models = len(candidates or self._recorded)
-        self.most_calls = self.models * len(self._chosen)
+        return [len(self._rows)] * len(self.candidates or self._recorded)
 
     def outcomes(self) -> Iterator[Outcome]:
         for name, rows in self._recorded.items():
-            candidate = Candidate(name, name)
-            if self._settings.annotations:
-                yield self._from_annotations(candidate, rows)
+            outcome = Outcome(Candidate(name, name))
+            if self.settings.annotations:
+                yield self._from_annotations(outcome, rows)
             else:
-                yield self._judged(candidate, [recorded_answer(rows[index].output) for index in self._chosen], {}, {})
-        sampling = self.answerer.protocol(_MAX_NEW_TOKENS)
-        prompts = [[turn("user", self._baseline[index].instruction)] for index in self._chosen]
-        for candidate in self._candidates:
-            temperatures = [sampling["temperature"]] * len(prompts)
-            replies = self.answerer.answer(candidate, prompts, temperatures, sampling["max_new_tokens"])
-            protocol = self.answerer.protocol(_MAX_NEW_TOKENS)
-            yield self._judged(candidate, [reply.text for reply in replies], protocol, cut_share(replies))
+                yield self._judged(outcome, [recorded_answer(rows[index].output) for index in self._chosen])
+        for candidate in self.candidates:
+            replies = self.answerer.answer(candidate, [[turn("user", row.instruction)] for row in self._rows])
+            yield self._judged(self.generated(candidate, replies), [reply.text for reply in replies])
 
     def _read(self, file: Path, kind: type[Row], model_field: str) -> dict[str, dict[int, Any]]:
         indices = {_normal(row.instruction): index for index, row in enumerate(self._baseline)}
@@ -114,71 +106,72 @@ class AlpacaEval(Benchmark):
                 raise UserError(f"{file} lacks {len(missing)} answers of {name}, such as that to {first!r:.60}.")
         return models
 
-    def _judged(
-        self, candidate: Candidate, outputs: list[str], protocol: dict[str, Any], metrics: dict[str, Any]
-    ) -> Outcome:
-        if not self.judge:
-            return self._outcome(candidate, outputs, [], protocol, metrics)
-        baseline = [self._baseline[index] for index in self._chosen]
-        prompts = {}
-        for position, (row, output) in enumerate(zip(baseline, outputs, strict=True)):
-            if output != row.output:
-                first, second = (output, row.output) if _is_swapped(row.instruction) else (row.output, output)
-                prompts[position] = filled(self._template, instruction=row.instruction, output_1=first, output_2=second)
-        judgments = [_TIE] * len(outputs)
-        for position, judgment in zip(prompts, self.judge.choose(list(prompts.values()), ("m", "M"), 1), strict=True):
-            if (first_wins := judgment.value) is not None:
-                is_swapped = _is_swapped(baseline[position].instruction)
-                judgment = replace(judgment, value=1 + first_wins if is_swapped else 2 - first_wins)
-            judgments[position] = judgment
-        return self._outcome(candidate, outputs, judgments, protocol | self.judge.protocol(judgments), metrics)
+    def _case(self, row: _Output, output: str) -> Case:
+        first, second = (output, row.output) if _is_swapped(row.instruction) else (row.output, output)
+        prompt = filled(self._template, instruction=row.instruction, output_1=first, output_2=second)
+        return Case([turn("user", row.instruction)], (first, second), prompt)
 
-    def _from_annotations(self, candidate: Candidate, rows: dict[int, _Annotation]) -> Outcome:
-        file, own = self._settings.annotations, [rows.get(index) for index in self._chosen]
-        judgments = [_recorded_judgment(row.preference) if row else Judgment(None, "missing") for row in own]
-        check_failures(judgments, len(own), self._settings.max_failed_share, f"of {candidate.name} in {file}")
+    def _judged(self, outcome: Outcome, outputs: list[str]) -> Outcome:
+        if self.judge:
+            judgments = self.judge.compare(list(map(self._case, self._rows, outputs)), _VERDICT_FORMAT)
+            outcome.judgments = list(map(_as_preference, self._rows, judgments))
+            outcome.protocol |= self.judge.protocol(judgments)
+        return self._finished(outcome, outputs)
+
+    def _from_annotations(self, outcome: Outcome, rows: dict[int, _Annotation]) -> Outcome:
+        name, file, own = outcome.candidate.name, self.settings.annotations, [rows.get(index) for index in self._chosen]
+        outcome.judgments = [_recorded_judgment(row.preference) if row else Judgment(None, "missing") for row in own]
+        check_failures(outcome.judgments, len(own), self.settings.max_failed_share, f"of {name} in {file}")
         annotators = sorted({row.annotator for row in rows.values() if row.annotator}) or ["unnamed"]
         if len(annotators) > 1:
-            raise UserError(f"{file} mixes the judges {' and '.join(annotators)} for {candidate.name}. Keep one.")
-        protocol = {"judge": annotators[0], "judge_mode": "recorded"}
-        return self._outcome(candidate, [row.output_2 if row else None for row in own], judgments, protocol, {})
+            raise UserError(f"{file} mixes the judges {' and '.join(annotators)} for {name}. Keep one.")
+        outcome.protocol = {"judge": annotators[0], "judge_mode": "recorded"}
+        return self._finished(outcome, [row.output_2 if row else None for row in own])
 
-    def _outcome(
-        self,
-        candidate: Candidate,
-        outputs: Sequence[str | None],
-        judgments: list[Judgment],
-        protocol: dict[str, Any],
-        metrics: dict[str, Any],
-    ) -> Outcome:
-        baseline = [self._baseline[index] for index in self._chosen]
+    def _finished(self, outcome: Outcome, outputs: Sequence[str | None]) -> Outcome:
+        """Adds the metrics and the output files. An output is None where a file of annotations lacks its row."""
+        name, judgments, baseline = outcome.candidate.name, outcome.judgments, self._rows
         answered = [(position, output) for position, output in enumerate(outputs) if output is not None]
-        metrics = metrics | {"avg_length": int(np.mean([len(output) for _, output in answered]))}
-        rows = [baseline[i].model_dump() | {"output": output, "generator": candidate.name} for i, output in answered]
-        files = {"model_outputs.json": json.dumps(rows, indent=2)}
+        outcome.protocol |= {"prompts": len(baseline), "altered_files": self._files.altered}
+        outcome.metrics["avg_length"] = int(np.mean([len(output) for _, output in answered]))
+        rows = [baseline[i].model_dump() | {"output": output, "generator": name} for i, output in answered]
+        outcome.files["model_outputs.json"] = json.dumps(rows, indent=2)
         if judgments:
             wins = np.array([judgment.value for judgment in judgments], float) - 1
-            metrics = _win_rates(wins[~np.isnan(wins)]) | metrics
-            metrics["length_controlled_winrate"] = None
-            if self._control:
-                gaps = np.full(len(baseline), np.nan)
-                for position, output in answered:
-                    gaps[position] = len(baseline[position].output) - len(output)
-                metrics["length_controlled_winrate"] = self._control.win_rate(wins, gaps)
-            rows = [_annotation(baseline[i], output, candidate.name, protocol, judgments[i]) for i, output in answered]
-            files["annotations.json"] = json.dumps(rows, indent=2)
-        protocol = protocol | {"prompts": len(baseline), "altered_files": self._files.altered}
-        return Outcome(candidate, protocol, metrics, judgments, files)
+            gaps = np.array(
+                [
+                    np.nan if output is None else len(row.output) - len(output)
+                    for row, output in zip(baseline, outputs, strict=True)
+                ],
+                float,
+            )
+            controlled = self._control.win_rate(wins, gaps) if self._control else None
+            outcome.metrics = (
+                _win_rates(wins[~np.isnan(wins)]) | outcome.metrics | {"length_controlled_winrate": controlled}
+            )
+            rows = [
+                _annotation(baseline[i], output, name, outcome.protocol["judge"], judgments[i])
+                for i, output in answered
+            ]
+            outcome.files["annotations.json"] = json.dumps(rows, indent=2)
+        return outcome
 
 
 def _normal(text: str) -> str:
-    """For joining: editors and spreadsheets change white space."""
+    """The form in which texts are matched, because editors and spreadsheets change white space."""
     return " ".join(text.split())
 
 
 def _is_swapped(instruction: str) -> bool:
-    """The original's coin, which decides which answer the judge reads first."""
+    """AlpacaEval's seeded coin flip. If it is true, the judge reads the model's answer before the baseline's."""
     return random.Random(f"is_switched_outputs{instruction}0").choices([False, True], k=1)[0]
+
+
+def _as_preference(row: _Output, judgment: Judgment) -> Judgment:
+    """Converts to AlpacaEval's scale, on which 1 is a win for the baseline and 2 is a win for the model."""
+    if (first_wins := judgment.value) is None:
+        return judgment
+    return replace(judgment, value=1 + first_wins if _is_swapped(row.instruction) else 2 - first_wins)
 
 
 def _read_chatml(file: Path) -> Messages:
@@ -210,7 +203,7 @@ def _win_rates(wins: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _annotation(row: _Output, output: str, name: str, protocol: dict[str, Any], judgment: Judgment) -> dict[str, Any]:
+def _annotation(row: _Output, output: str, name: str, judge: str, judgment: Judgment) -> dict[str, Any]:
     reply = judgment.reply
     return {
         "instruction": row.instruction,
@@ -219,7 +212,7 @@ def _annotation(row: _Output, output: str, name: str, protocol: dict[str, Any], 
         "generator_1": row.generator,
         "output_2": output,
         "generator_2": name,
-        "annotator": protocol["judge"],
+        "annotator": judge,
         "preference": judgment.value,
         "raw_completion": reply and {"text": reply.text, "top_logprobs": reply.top_logps},
         "failure": judgment.failure,

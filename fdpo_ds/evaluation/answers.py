@@ -1,4 +1,4 @@
-"""Models' answers, made once for the same weights, prompt and sampling."""
+"""Gets the evaluated models' answers. Each is generated only once for the same weights, prompt and sampling."""
 
 import logging
 import shutil
@@ -12,11 +12,11 @@ from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import hash_files, hash_values
 from fdpo_ds.data.rendering import Renderer
 from fdpo_ds.evaluation.candidates import Candidate
-from fdpo_ds.evaluation.settings import EvalSettings, TemplateSettings
+from fdpo_ds.evaluation.settings import AnswerSettings, TemplateSettings
 from fdpo_ds.generation.replies import Prompt, Reply, Request, Responder
+from fdpo_ds.generation.settings import LocalModelSettings
 from fdpo_ds.generation.thinking import has_thinking, markup_tokens, start_in_thought, without_thinking
 from fdpo_ds.model.files import check_local_base
-from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.training.run_dates import recorded_date
 
 log = logging.getLogger(__name__)
@@ -25,11 +25,12 @@ _PAPER_TEMPERATURE = 0.7
 
 
 class Answerer:
-    def __init__(self, settings: EvalSettings, candidates: list[Candidate], output_dir: Path) -> None:
+    def __init__(self, settings: AnswerSettings, candidates: list[Candidate], output_dir: Path) -> None:
         self._settings, self._served = settings, {}
+        self._max_new_tokens = settings.max_new_tokens or settings.default_max_new_tokens
         self._refused_sampling: set[str] = set()
-        # The weights behind a served name can change unseen, so its answers only last until the command has succeeded.
-        self._journal = output_dir / ".served"
+        # The weights behind a served name can change unseen, so its answers are deleted once the command succeeds.
+        self._served_stores = output_dir / ".served"
         if not (settings.server_url and candidates):
             return
         from fdpo_ds.generation.endpoint import Endpoint
@@ -41,7 +42,7 @@ class Answerer:
                 f"--served_model_name names one model, and there are {len(candidates)}. Choose by --epochs."
             )
         self._served = {candidates[0].location: settings.served_model_name} if settings.served_model_name else {}
-        # Some servers answer to any name, with whatever they have loaded.
+        # Check the names here, because some servers answer to any name with whatever model they have loaded.
         for candidate in candidates:
             if not self.served_name(candidate):
                 listed = ", ".join(self._listed) or "nothing"
@@ -55,7 +56,7 @@ class Answerer:
             return None
         own = {Path(candidate.location).resolve()}
         if candidate.run and candidate.record and candidate.step == candidate.record.total_steps:
-            own.add(RunFolder(candidate.run).final)
+            own.add(candidate.run.final)
         listed = (name for name, root in self._listed.items() if own & {Path(name).resolve(), Path(root).resolve()})
         return self._served.get(candidate.location) or next(listed, None)
 
@@ -65,13 +66,13 @@ class Answerer:
         else:
             candidate.files.check_weights()
 
-    def protocol(self, max_new_tokens: int, temperature: Any = _PAPER_TEMPERATURE) -> dict[str, Any]:
-        """The sampling settings, given a benchmark's defaults. What a server refuses is known once it has answered."""
+    def protocol(self) -> dict[str, Any]:
+        """How answers are sampled. Call it after `answer`: only then is it known which fields a server refuses."""
         settings = self._settings
         protocol = {
-            "temperature": temperature if settings.temperature is None else settings.temperature,
+            "temperature": _PAPER_TEMPERATURE if settings.temperature is None else settings.temperature,
             "top_p": settings.top_p,
-            "max_new_tokens": settings.max_new_tokens or max_new_tokens,
+            "max_new_tokens": self._max_new_tokens,
             "seed": settings.seed,
             "generator": "a server" if settings.server_url else f"in process, dtype {settings.dtype}",
         }
@@ -79,15 +80,20 @@ class Answerer:
         return protocol | settings.given_for(TemplateSettings)
 
     def answer(
-        self, candidate: Candidate, prompts: Sequence[Prompt], temperatures: Sequence[float], max_new_tokens: int
+        self, candidate: Candidate, prompts: Sequence[Prompt], temperatures: Sequence[float] = ()
     ) -> list[Reply]:
-        """Each reply's text is the answer alone, without the thinking before it."""
+        """One reply for each prompt, whose text is the answer alone, without the thinking before it.
+
+        `temperatures` are a benchmark's own defaults, one for each prompt. --temperature overrides them.
+        """
         settings = self._settings
+        if settings.temperature is not None or not temperatures:
+            temperatures = [self.protocol()["temperature"]] * len(prompts)
         responder, prompts = self._responder(candidate, prompts)
         # With the same random numbers, two close models would write the same words, and tie far more than they should.
         seeds = [int(hash_values(settings.seed, responder.identity, prompt)[:7], 16) for prompt in prompts]
         requests = [
-            Request(prompt, max_new_tokens, temperature, settings.top_p, seed if temperature else None)
+            Request(prompt, self._max_new_tokens, temperature, settings.top_p, seed if temperature else None)
             for prompt, temperature, seed in zip(prompts, temperatures, seeds, strict=True)
         ]
         missing = [request for request in requests if not responder.store.replies(request)]
@@ -95,20 +101,20 @@ class Answerer:
         if failures := [reply.failure for _, reply in responder.ask(missing, "Generating") if reply.failure]:
             raise UserError(
                 f"{candidate.name} gave no answer to {len(failures):,} prompts: {failures[0]}. "
-                "Once that is mended, the same command continues."
+                "Once that is fixed, the same command continues."
             )
         replies = [responder.store.replies(request)[0] for request in requests]
-        inside: list[bool | None]
+        in_thought: list[bool | None]
         if self.served_name(candidate):
             self._note_refusals(replies)
             all_think = start_in_thought(reply.text for reply in replies if not reply.is_cut)
-            inside = [all_think or None] * len(replies)
+            in_thought = [all_think or None] * len(replies)
         else:
-            inside = [responder.opens_thought(request) for request in requests]
-        return _without_thinking(candidate, replies, inside)
+            in_thought = [responder.opens_thought(request) for request in requests]
+        return _without_thinking(candidate, replies, in_thought)
 
     def forget_served(self) -> None:
-        shutil.rmtree(self._journal, ignore_errors=True)
+        shutil.rmtree(self._served_stores, ignore_errors=True)
 
     def _note_refusals(self, replies: list[Reply]) -> None:
         from fdpo_ds.generation.server import sampling_left_to_server
@@ -118,15 +124,15 @@ class Answerer:
             self._refused_sampling |= new
 
     def _responder(self, candidate: Candidate, prompts: Sequence[Prompt]) -> tuple[Responder, Sequence[Prompt]]:
-        """And the prompts, in the form in which it must get them."""
+        """The model that answers for `candidate`, and the prompts in the form that it needs."""
         stores, arguments, day = self._settings.cache_dir / "answers", {}, None
         # Token ids have been through the template already.
         if is_chat := any(isinstance(prompt[0], dict) for prompt in prompts):
-            arguments, day = self._template_arguments(candidate), recorded_date((candidate.like or candidate).record)
+            arguments, day = self._template_arguments(candidate), recorded_date((candidate.policy or candidate).record)
         if not (name := self.served_name(candidate)):
             from fdpo_ds.generation.local import LocalModel
 
-            settings = self._settings.with_defaults(**candidate.scoring_settings)
+            settings = self._settings.only(LocalModelSettings).with_defaults(**candidate.scoring_settings)
             return LocalModel(
                 candidate.files, candidate.tokenizer, candidate.name, stores, settings, arguments, day
             ), prompts
@@ -141,11 +147,11 @@ class Answerer:
         # A run's models are never overwritten, so one that the server lists by its path has known weights.
         is_known = candidate.run and candidate.location not in self._served
         weights = hash_files(sorted(Path(candidate.location).glob("*.*"))) if is_known else candidate.location
-        return ServedPolicy(self._endpoint, name, weights, stores if is_known else self._journal, fields), prompts
+        return ServedPolicy(self._endpoint, name, weights, stores if is_known else self._served_stores, fields), prompts
 
     def _template_arguments(self, candidate: Candidate) -> dict[str, Any]:
-        own = {"chat_template_kwargs": (candidate.like or candidate).run_settings.get("chat_template_kwargs") or {}}
-        return (own | self._settings.given_for(TemplateSettings))["chat_template_kwargs"]
+        own = candidate.run_settings.get("chat_template_kwargs") or {}
+        return self._settings.given_for(TemplateSettings).get("chat_template_kwargs", own)
 
 
 def _as_ids(candidate: Candidate, chats: Sequence[Any], arguments: dict[str, Any], day: date | None) -> list[Prompt]:
@@ -163,9 +169,9 @@ def _decoding_fields(tokenizer: Any) -> dict[str, Any]:
     return fields | ({"skip_special_tokens": False} if markup_tokens(special_tokens(tokenizer)) else {})
 
 
-def _without_thinking(candidate: Candidate, replies: list[Reply], inside: list[bool | None]) -> list[Reply]:
+def _without_thinking(candidate: Candidate, replies: list[Reply], in_thought: list[bool | None]) -> list[Reply]:
     answers, lost = [], 0
-    for reply, is_in_thought in zip(replies, inside, strict=True):
+    for reply, is_in_thought in zip(replies, in_thought, strict=True):
         # A model that was trained to answer inside the open thought ends without closing it.
         start = None if is_in_thought and not reply.is_cut else is_in_thought
         answers.append(replace(reply, text=without_thinking(reply.text, start)))

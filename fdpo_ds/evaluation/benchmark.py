@@ -3,52 +3,58 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fdpo_ds.evaluation.answers import Answerer
 from fdpo_ds.evaluation.candidates import Candidate
+from fdpo_ds.evaluation.settings import EvalSettings
 from fdpo_ds.generation.replies import Reply
 from fdpo_ds.generation.thinking import has_thinking, without_thinking
-from fdpo_ds.judging.judge import Judge
-from fdpo_ds.judging.verdicts import Judgment
+from fdpo_ds.judging.judge import Judge, Judgment
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
+    """What a benchmark found for one model."""
+
     candidate: Candidate
-    protocol: dict[str, Any]
-    """All that must be equal for two results to be averaged."""
-    metrics: dict[str, Any]
-    judgments: Sequence[Judgment]
-    files: dict[str, str]
-    """The text of each output file."""
+    protocol: dict[str, Any] = field(default_factory=dict)
+    """All that must be equal for two results to be averaged. It must include "prompts", the number of prompts."""
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """Numbers, or None for one that could not be computed."""
+    judgments: Sequence[Judgment] = ()
+    files: dict[str, str] = field(default_factory=dict)
+    """The text of each output file, by its name."""
 
 
 class Benchmark(ABC):
-    """Making one reads and checks its input, so that a mistake shows before anything is generated or paid for."""
-
-    models: int
-    """The number of outcomes."""
-    most_calls: int
-    """To the judge, over all of them."""
-
-    def __init__(self, answerer: Answerer, judge: Judge | None) -> None:
-        self.answerer, self.judge = answerer, judge
+    def __init__(
+        self, settings: EvalSettings, candidates: list[Candidate], answerer: Answerer, judge: Judge | None
+    ) -> None:
+        self.settings, self.candidates, self.answerer, self.judge = settings, candidates, answerer, judge
 
     @abstractmethod
-    def outcomes(self) -> Iterator[Outcome]: ...
+    def prepare(self) -> list[int]:
+        """Reads and checks all input, so that a mistake shows before anything is generated or paid for.
+
+        Returns the number of prompts of each outcome to come.
+        """
+
+    @abstractmethod
+    def outcomes(self) -> Iterator[Outcome]:
+        """Evaluates one model after another. Each outcome is written before the next is asked for."""
+
+    def generated(self, candidate: Candidate, replies: Sequence[Reply]) -> Outcome:
+        """Starts an outcome for answers from `answerer`, with how they were sampled and how many were cut off."""
+        return Outcome(candidate, self.answerer.protocol(), {"cut_share": np.mean([one.is_cut for one in replies])})
 
 
 def sample(total: int, count: int | None, seed: int) -> list[int]:
-    """Positions in order. A smaller sample is part of a larger one, so its answers and judgments are reused."""
+    """Sorted positions. A smaller sample is a subset of a larger one, so its answers and judgments are reused."""
     return sorted(np.random.default_rng(seed).permutation(total)[:count].tolist())
-
-
-def cut_share(replies: Sequence[Reply]) -> dict[str, float]:
-    return {"cut_share": float(np.mean([reply.is_cut for reply in replies]))}
 
 
 def recorded_answer(text: str) -> str:

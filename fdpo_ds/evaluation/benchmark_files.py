@@ -1,4 +1,4 @@
-"""The benchmarks' own files, which are not ours to ship, and the rows of users' files in their formats."""
+"""Finds or downloads the benchmarks' own files, which this package does not ship, and reads files in their formats."""
 
 import hashlib
 import logging
@@ -24,8 +24,10 @@ _TIMEOUT_SECONDS = 60
 
 @dataclass(frozen=True)
 class Pinned:
+    """One of a benchmark's files, at a fixed commit."""
+
     name: str
-    """Its path in the original's data folder."""
+    """Its path in the data folder of the benchmark's repository."""
     url: str
     sha256: str
 
@@ -72,7 +74,7 @@ class BenchmarkFiles:
 
 
 Number = Annotated[float | None, BeforeValidator(lambda value: None if value == "" else value)]
-"""A judgment, which may be missing."""
+"""A recorded preference or rating, which may be missing."""
 
 
 class Row(BaseModel):

@@ -1,4 +1,4 @@
-"""What is evaluated: a model, and where it is a run's, which run and which epoch."""
+"""The models to evaluate, found from the names on the command line."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,21 +8,24 @@ from typing import Any
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.model.files import ModelFiles, find_model
 from fdpo_ds.model.settings import LoadingSettings, ScoringSettings
+from fdpo_ds.reports.files import is_report
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.record import Record
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A model to evaluate. If a run trained it, `run`, `step` and `record` say which run and how far."""
+
     name: str
     location: str
     """A folder or a hub name."""
     trust_remote_code: bool = False
-    run: Path | None = None
+    run: RunFolder | None = field(default=None, compare=False)
     step: int | None = None
     record: Record | None = field(default=None, compare=False)
-    like: "Candidate | None" = field(default=None, compare=False)
-    """For a reference, its policy: it reads that model's tokens, and is quantized if that is."""
+    policy: "Candidate | None" = field(default=None, compare=False)
+    """Set for a reference model, which uses its policy's tokenizer and run settings, as it does in training."""
 
     @property
     def epoch(self) -> float | None:
@@ -30,30 +33,31 @@ class Candidate:
 
     @property
     def run_settings(self) -> dict[str, Any]:
-        return self.record.settings if self.record else {}
+        record = (self.policy or self).record
+        return record.settings if record else {}
 
     @property
     def scoring_settings(self) -> dict[str, Any]:
-        """How its run had the model computed. The dtype follows the machine that evaluates."""
+        """The scoring path and kernels of its run. The dtype is left out, as it depends on the evaluating machine."""
         names = ScoringSettings.model_fields.keys() - {"dtype"}
-        return {name: value for name, value in (self.like or self).run_settings.items() if name in names}
+        return {name: value for name, value in self.run_settings.items() if name in names}
 
     @property
     def has_own_template(self) -> bool:
-        return bool((self.like or self).run_settings.get("chat_template_path"))
+        return bool(self.run_settings.get("chat_template_path"))
 
     @cached_property
     def files(self) -> ModelFiles:
-        is_quantized = (self.like or self).run_settings.get("load_in_4bit", False)
+        is_quantized = self.run_settings.get("load_in_4bit", False)
         loading = LoadingSettings(trust_remote_code=self.trust_remote_code, load_in_4bit=is_quantized)
         return find_model(self.location, loading)
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self.like.tokenizer if self.like else self.files.load_tokenizer()
+        return self.policy.tokenizer if self.policy else self.files.load_tokenizer()
 
     def as_trained(self, name: str) -> str:
-        """A name from the run's settings, as a path if it was one."""
+        """A name from the run's settings. If it was a relative path, it is resolved from where the run started."""
         return str(self.record.locate(name)) if self.record and self.record.locate(name).exists() else name
 
 
@@ -65,7 +69,7 @@ def find_candidates(names: list[str], epochs: list[str], trust_remote_code: bool
             candidates += [one for run in runs for one in _of_run(run, epochs, trust_remote_code)]
         elif holder := RunFolder.holding(path):
             candidates += _of_run(holder, [path.resolve().name.removeprefix("epoch-")], trust_remote_code)
-        elif not (path / "report.html").exists():  # A pattern such as runs/* also matches a report.
+        elif not is_report(path):
             candidates.append(Candidate(name, name, trust_remote_code))
     if not candidates:
         raise UserError(f"There is no model in {', '.join(names)}.")
@@ -82,11 +86,9 @@ def _of_run(run: RunFolder, epochs: list[str], trust_remote_code: bool) -> list[
         what = f"model for epoch {missing[0]}" if missing[0].isdecimal() else f"{missing[0]} model"
         way_out = f"--epochs can be {', '.join(steps)}." if steps else "Let it train for an epoch first."
         raise UserError(f"{run.path} has no {what}. {way_out}")
-    # The final model is often the last epoch's too, and then has one name however it was asked for.
+    # The final model is often the last epoch's too, and then gets the epoch's name however it was asked for.
     folders = dict(reversed(models.values()))
     return [
-        Candidate(
-            f"{run.path.name}/{folders[step].name}", str(folders[step]), trust_remote_code, run.path, step, record
-        )
+        Candidate(f"{run.path.name}/{folders[step].name}", str(folders[step]), trust_remote_code, run, step, record)
         for step in sorted({steps[epoch] for epoch in wanted})
     ]

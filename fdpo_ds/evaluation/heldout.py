@@ -30,7 +30,6 @@ from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.runs.displacement import Snapshot
-from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.training.reference import reference_pass
 from fdpo_ds.training.run_dates import run_dates
 
@@ -44,6 +43,7 @@ _METRICS = {
 
 
 def with_run_defaults(settings: ValidationSettings, candidate: Candidate) -> ValidationSettings:
+    """Takes the data, objective and scoring settings from the candidate's run, except where a flag gives them."""
     names = {*DataSettings.model_fields, *ObjectiveSettings.model_fields} - {"cache_dir"}
     names |= set() if settings.given_for(HoldoutSettings) else set(HoldoutSettings.model_fields)
     own = {name: value for name, value in candidate.run_settings.items() if name in names and value is not None}
@@ -57,9 +57,9 @@ def with_run_defaults(settings: ValidationSettings, candidate: Candidate) -> Val
 class HeldOut:
     settings: ValidationSettings
     pairs: Pairs
-    """All that have one of the sampled prompts."""
+    """Every held-out pair whose prompt is in the sample."""
     records: dict[int, Any]
-    """By row, the first for each prompt."""
+    """The first record of each sampled prompt, by its row number."""
 
     @classmethod
     def of(cls, candidate: Candidate, settings: ValidationSettings) -> "HeldOut":
@@ -71,28 +71,21 @@ class HeldOut:
         if candidate.run:
             # Held-out prompts are formatted on the training date, whichever split they come from.
             dates = run_dates(
-                settings,
-                settings.validation_size,
-                None,
-                candidate.tokenizer,
-                candidate.record,
-                RunFolder(candidate.run),
+                settings, settings.validation_size, None, candidate.tokenizer, candidate.record, candidate.run
             )
         day = dates.train if dates else settings.chat_template_date or FIXED_DATE
         settings = settings.model_copy(update={"chat_template_date": day})
         if candidate.run or settings.validation_size:
             splits = load_splits(settings, settings.validation_size, split, candidate.tokenizer, dates)
+            pairs = splits["validation"].pairs
             trained_on = candidate.record and candidate.record.data_fingerprint("train")
             is_known = names_its_split or trained_on in (None, splits["train"].pairs.fingerprint())
-            if not (
-                is_known or (settings.validation_size and _has_same_hold_out(candidate, splits["validation"].pairs))
-            ):
+            if candidate.run and not (is_known or (settings.validation_size and _has_same_hold_out(candidate, pairs))):
                 raise UserError(
-                    f"{', '.join(settings.dataset_name)} with these settings is not what {candidate.run} trained on, "
-                    "so it is unknown which prompts are held out. Give that data with --dataset_name, or other prompts "
-                    "with --dataset_test_split."
+                    f"{', '.join(settings.dataset_name)} with these settings is not what {candidate.run.path} trained "
+                    "on, so it is unknown which prompts are held out. Give that data with --dataset_name, or other "
+                    "prompts with --dataset_test_split."
                 )
-            pairs = splits["validation"].pairs
         else:
             pairs = load_usable_pairs(settings, split, candidate.tokenizer).pairs
         prompts, firsts = np.unique(pairs.prompts, return_index=True)
@@ -122,13 +115,13 @@ class HeldOut:
 
 
 def prompt_tokens(comparisons: list[Comparison], tokenizer: Any, max_length: int, day: date | None) -> list[list[int]]:
-    """By the training code itself."""
+    """The prompts' token ids, made by the same code as in training."""
     renderer, encoder = Renderer(tokenizer, day), PairTokenizer(tokenizer)
     return [encoder.cut(ids, max_length)[0] for ids in encoder.encode(list(map(renderer.render, comparisons)))]
 
 
 def reference_of(candidate: Candidate, settings: ValidationSettings) -> Candidate | None:
-    """It reads the candidate's own tokens, as it does in training."""
+    """The candidate's reference model, if it has one. A run's reference must still have the weights that it had."""
     names = [settings.ref_model_name_or_path] if settings.ref_model_name_or_path else []
     if not names and candidate.files.adapter:
         names.append(candidate.files.base_name)
@@ -136,20 +129,23 @@ def reference_of(candidate: Candidate, settings: ValidationSettings) -> Candidat
         stated = candidate.run_settings
         names.append(candidate.as_trained(stated["ref_model_name_or_path"] or stated["model_name_or_path"]))
     for name in names:
-        reference = Candidate(name, name, candidate.trust_remote_code, like=candidate)
+        reference = Candidate(name, name, candidate.trust_remote_code, policy=candidate)
         if not candidate.record or reference.files.fingerprint == candidate.record.facts["reference_fingerprint"]:
             return reference
     if candidate.run:
         raise UserError(
-            f"{names[-1]} does not have the weights of the reference that {candidate.run} trained with. "
+            f"{names[-1]} does not have the weights of the reference that {candidate.run.path} trained with. "
             "Give that model with --ref_model_name_or_path."
         )
     return None
 
 
 def _has_same_hold_out(candidate: Candidate, pairs: Pairs) -> bool:
-    """The first release ended some templates' responses with other tokens. Its runs' snapshots name their hold-out."""
-    file = next(RunFolder(candidate.run).snapshots("validation").glob("*.parquet"), None) if candidate.run else None
+    """Whether a run of the first release held out these pairs, going by its validation snapshot.
+
+    That release ended some templates' responses with other tokens, so its data fingerprint cannot be reproduced.
+    """
+    file = next(candidate.run.snapshots("validation").glob("*.parquet"), None) if candidate.run else None
     if file is None or not candidate.record or candidate.record.has("template_dates"):
         return False
     then = Snapshot.read(file).columns
@@ -160,8 +156,8 @@ def _held_out_split(candidate: Candidate, settings: ValidationSettings) -> str:
     if settings.dataset_test_split:
         return settings.dataset_test_split
     names = split_names(settings.dataset_name[0], settings.dataset_config)
-    # Files are the split train. Given for a model that is not a run's, they are the prompts to use.
-    candidates = ["validation", "test", "test_prefs"] + ["train"] * (not candidate.run and names == ["train"])
-    if split := next((name for name in candidates if name in names), None):
+    # Plain files have only a train split. For a model that is not from a run, that split holds the prompts to use.
+    preferred = ["validation", "test", "test_prefs"] + ["train"] * (not candidate.run and names == ["train"])
+    if split := next((name for name in preferred if name in names), None):
         return settings.dataset_train_split if split == "train" else split
     raise UserError(f"{candidate.name} has no held-out data. Give a split or a file with --dataset_test_split.")

@@ -24,7 +24,10 @@ class _GamedRow(Row):
 
 @dataclass(frozen=True, eq=False)
 class LengthControl:
-    """The gamed rows are the baseline itself, told to be brief or wordy. They anchor what length alone is worth."""
+    """A logistic regression of wins on the length difference and the instruction's difficulty.
+
+    The "gamed" rows are the baseline's answers when told to be brief or wordy. They show what length alone is worth.
+    """
 
     difficulty: np.ndarray
     gamed_features: np.ndarray
@@ -44,7 +47,10 @@ class LengthControl:
         )
 
     def win_rate(self, wins: np.ndarray, length_gaps: np.ndarray) -> float:
-        """Both are in the baseline's order. A win is NaN if it is unknown; a gap is the baseline's length less ours."""
+        """The predicted win rate at equal lengths.
+
+        Both arrays are in the baseline's order, with NaN where unknown. A gap is the baseline's length minus ours.
+        """
         if not length_gaps.any() and (wins == 0.5).all():
             return 50.0
         lengths = np.tanh(length_gaps / (np.nanstd(length_gaps, ddof=1) or 1))
@@ -53,9 +59,9 @@ class LengthControl:
         features, labels = features[~np.isnan(labels)], labels[~np.isnan(labels)]
         weights = np.where(features[:, 2], 1, _GAMED_WEIGHT)
 
-        def loss_and_slope(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
+        def loss_and_gradient(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
             logits = features @ coefficients
             return weights @ (np.logaddexp(0, logits) - labels * logits), weights * (expit(logits) - labels) @ features
 
-        _, of_difficulty, constant = minimize(loss_and_slope, np.zeros(3), jac=True, method="BFGS").x
+        _, of_difficulty, constant = minimize(loss_and_gradient, np.zeros(3), jac=True, method="BFGS").x
         return 100 * float(expit(of_difficulty * self.difficulty + constant).mean())

@@ -1,3 +1,5 @@
+"""The settings of `fdpo eval`. Each direct subclass of EvalSettings in this file declares one benchmark."""
+
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -30,29 +32,42 @@ class CandidateSettings(Settings):
     models: Annotated[Words, POSITIONAL] = Field([])
     """Run folders, folders of runs, adapters, model folders or hub models."""
     epochs: Epochs = Field([])
-    """Which of a run's models: numbers, final or all. Default: all for validation, else final."""
+    """Which of a run's models to evaluate: epoch numbers, final or all. Default: all for validation, else final."""
     output_dir: Path | None = None
     """Where answers, judgments and results.json go. Default: under eval_results/."""
     max_prompts: PositiveInt | None = None
     """Use a seeded sample of this many prompts. Default: 512 for validation, else all."""
     seed: int = Field(0, ge=0, lt=2**32)
-    """Decides that sample, and the answers."""
+    """The seed for sampling the prompts and for generating the answers."""
     report_to: Literal["mlflow", "none"] = "mlflow"
     """Whether results also go to the training run in MLflow, if it has one."""
     dry_run: bool = False
     """Check models and files, print the most judge calls that would be made, and stop."""
 
 
-class EvalSettings(JudgingSettings, GenerationSettings, CandidateSettings, CacheSettings):
+class AnswerSettings(GenerationSettings, CandidateSettings, CacheSettings):
+    """All that is needed to get the evaluated models' answers."""
+
+    default_max_new_tokens: ClassVar[int] = 512
+
+
+class EvalSettings(JudgingSettings, AnswerSettings):
+    """What every benchmark takes. A subclass's docstring is its description in --help."""
+
     benchmark: ClassVar[str]
+    """Its name in `fdpo eval NAME`, in studies and in results."""
+    implementation: ClassVar[str]
+    """Its `Benchmark` subclass, as "module:Class". It is imported only when it runs, so --help needs no torch."""
     prompts: ClassVar[int]
-    calls_a_prompt: ClassVar[int]
+    """How many prompts it has by default. With `calls_per_prompt`, this gives the most judge calls for one model."""
+    calls_per_prompt: ClassVar[int] = 1
+    default_epochs: ClassVar[str] = "final"
     recorded: ClassVar[tuple[str, ...]] = ()
-    """The settings that name files to use in place of models: of answers, then of judgments."""
+    """Its settings that name a file to use in place of models: first a file of answers, then one of judgments."""
 
     @property
     def chosen_epochs(self) -> list[str]:
-        return self.epochs or ["all" if self.benchmark == "validation" else "final"]
+        return self.epochs or [self.default_epochs]
 
     @model_validator(mode="after")
     def _one_thing_to_evaluate(self) -> Self:
@@ -62,7 +77,7 @@ class EvalSettings(JudgingSettings, GenerationSettings, CandidateSettings, Cache
         if not sources:
             others = "".join(f", or --{name}" for name in self.recorded)
             raise ValueError(f"Give a run's folder, an adapter or a model{others}")
-        if self.recorded and getattr(self, self.recorded[1]) and self.judge:
+        if self.judge and any(getattr(self, name) for name in self.recorded[1:]):
             raise ValueError(f"--{self.recorded[1]} are judged already. Leave out --judge")
         if self.judge_url and not self.judge:
             raise ValueError("--judge_url needs --judge, the name of a model there")
@@ -75,11 +90,13 @@ class ValidationSettings(EvalSettings, ObjectiveSettings, HoldoutSettings, DataS
     """Win rate, loss and displacement on held-out prompts. A run's own data and objective are the defaults."""
 
     benchmark = "validation"
+    implementation = "fdpo_ds.evaluation.validation:Validation"
     prompts = 512
-    calls_a_prompt = 2
+    calls_per_prompt = 2
+    default_epochs = "all"
 
     against: Words = Field(["reference"], min_length=1)
-    """reference, chosen (the data's answers), a model, or runs, which are matched by seed and epoch."""
+    """The opponent: reference, chosen (the data's chosen responses), a model, or runs to match by seed and epoch."""
     ref_model_name_or_path: str | None = None
     """The reference model. Default: the run's, or an adapter's base."""
     judge_prompt: Path | None = None
@@ -104,8 +121,9 @@ class AlpacaEvalSettings(BenchmarkFileSettings, TemplateSettings, EvalSettings):
     """AlpacaEval 2: the win rate against GPT-4 Turbo's answers, raw and length-controlled."""
 
     benchmark = "alpaca_eval"
+    implementation = "fdpo_ds.evaluation.alpaca_eval:AlpacaEval"
     prompts = 805
-    calls_a_prompt = 1
+    default_max_new_tokens = 2048
     recorded = ("model_outputs", "annotations")
 
     model_outputs: Path | None = None
@@ -117,11 +135,13 @@ class AlpacaEvalSettings(BenchmarkFileSettings, TemplateSettings, EvalSettings):
 
 
 class MtBenchSettings(BenchmarkFileSettings, TemplateSettings, EvalSettings):
-    """MT-Bench: a judge's marks from 1 to 10 for both turns of 80 conversations."""
+    """MT-Bench: a judge's ratings from 1 to 10 for both turns of 80 conversations."""
 
     benchmark = "mt_bench"
+    implementation = "fdpo_ds.evaluation.mt_bench:MtBench"
     prompts = 80
-    calls_a_prompt = 2
+    calls_per_prompt = 2
+    default_max_new_tokens = 1024
     recorded = ("answers", "judgments")
 
     answers: Path | None = None
@@ -130,4 +150,4 @@ class MtBenchSettings(BenchmarkFileSettings, TemplateSettings, EvalSettings):
     """Compute the results from this FastChat JSONL file, with no model and no judge."""
 
 
-BENCHMARKS = {settings.benchmark: settings for settings in (ValidationSettings, AlpacaEvalSettings, MtBenchSettings)}
+BENCHMARKS = {settings.benchmark: settings for settings in EvalSettings.__subclasses__()}

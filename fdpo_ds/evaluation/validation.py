@@ -13,23 +13,19 @@ from fdpo_ds.data.dates import prints_date
 from fdpo_ds.data.layouts import Comparison
 from fdpo_ds.data.messages import turn
 from fdpo_ds.data.settings import TokenSettings
-from fdpo_ds.evaluation.answers import Answerer
-from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, cut_share, json_lines
+from fdpo_ds.evaluation.benchmark import Benchmark, Outcome, json_lines
 from fdpo_ds.evaluation.benchmark_files import read_template
 from fdpo_ds.evaluation.candidates import Candidate, find_candidates
 from fdpo_ds.evaluation.heldout import HeldOut, prompt_tokens, reference_of, with_run_defaults
 from fdpo_ds.evaluation.settings import ValidationSettings
 from fdpo_ds.generation.replies import Prompt, Reply, readable
 from fdpo_ds.generation.thinking import without_thinking
-from fdpo_ds.judging.judge import Judge
+from fdpo_ds.judging.judge import Case, VerdictFormat
 from fdpo_ds.judging.prompts import filled
-from fdpo_ds.judging.verdicts import Judgment
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.reports.comparison import mean_and_margin
 from fdpo_ds.training.identity import experiment
 
-_MAX_NEW_TOKENS = 512
-_TIE = Judgment(0.5)
 _ROUNDING = 1e-9
 JUDGE_PROMPT = """\
 Two responses to one prompt follow. Decide which of them the prompt's author would rather get: the one that does what
@@ -57,36 +53,37 @@ class _Match:
     data: HeldOut
     reference: Candidate | None
     opponent: Candidate | None
-    """None for the data's chosen answers, and where there is no judge."""
+    """None if the opponent is the data's chosen responses, or if there is no judge."""
     against: dict[str, Any]
+    """What the protocol records about the opponent."""
 
 
 class Validation(Benchmark):
-    def __init__(
-        self, settings: ValidationSettings, candidates: list[Candidate], answerer: Answerer, judge: Judge | None
-    ) -> None:
-        super().__init__(answerer, judge)
-        self._settings, self._sampling = settings, answerer.protocol(_MAX_NEW_TOKENS)
+    settings: ValidationSettings
+
+    def prepare(self) -> list[int]:
+        settings = self.settings
         file = settings.judge_prompt
         self._template = read_template(file, "prompt", "response_a", "response_b") if file else JUDGE_PROMPT
         is_named = settings.against not in (["reference"], ["chosen"])
         rivals = find_candidates(settings.against, ["all"], settings.trust_remote_code) if is_named else []
         self._matches: list[_Match] = []
-        for candidate in candidates:
+        for candidate in self.candidates:
             if candidate in rivals:
                 continue
             before = self._matches[-1] if self._matches else None
-            if before and candidate.run and before.candidate.run == candidate.run:
+            # The epochs of one run share its held-out data and its reference.
+            if before and candidate.run and before.candidate.run and before.candidate.run.path == candidate.run.path:
                 data, reference = before.data, before.reference
             else:
                 data, reference = HeldOut.of(candidate, settings), reference_of(candidate, settings)
-            opponent, against = self._opponent(candidate, reference, rivals) if judge else (None, {})
+            opponent, against = self._opponent(candidate, reference, rivals) if self.judge else (None, {})
             if opponent:
-                answerer.check(opponent)
+                self.answerer.check(opponent)
             self._matches.append(_Match(candidate, data, reference, opponent, against))
         if not self._matches:
             raise UserError("--against names the very models that are evaluated. Give others.")
-        self.models, self.most_calls = len(self._matches), sum(2 * len(match.data.records) for match in self._matches)
+        return [len(match.data.records) for match in self._matches]
 
     def outcomes(self) -> Iterator[Outcome]:
         return map(self._play, self._matches)
@@ -94,14 +91,14 @@ class Validation(Benchmark):
     def _opponent(
         self, candidate: Candidate, reference: Candidate | None, rivals: list[Candidate]
     ) -> tuple[Candidate | None, dict[str, Any]]:
-        if self._settings.against == ["chosen"]:
+        if self.settings.against == ["chosen"]:
             return None, {"against": "chosen"}
         if not rivals:
             if reference is None:
                 raise UserError(f"{candidate.name} has no reference. Give --ref_model_name_or_path, or --against.")
             return reference, {"against": "reference"}
         matches = rivals
-        if len({rival.run for rival in rivals}) > 1:
+        if len({rival.run and rival.run.path for rival in rivals}) > 1:
             matches = [one for one in rivals if one.run_settings.get("seed") == candidate.run_settings.get("seed")]
         if is_by_epoch := len(matches) > 1:
             matches = [one for one in matches if one.epoch == candidate.epoch]
@@ -118,7 +115,7 @@ class Validation(Benchmark):
 
     def _answers(self, candidate: Candidate, data: HeldOut, settings: ValidationSettings) -> list[Reply]:
         comparisons, tokenizer = data.comparisons(settings), candidate.tokenizer
-        # Both sides of a match read one date.
+        # If the chat template prints a date, the model and its opponent get the same one.
         day = data.settings.chat_template_date
         prompts: list[Prompt] = list(prompt_tokens(comparisons, tokenizer, settings.max_length, day))
         if self.answerer.served_name(candidate) and not (candidate.has_own_template or prints_date(tokenizer)):
@@ -128,8 +125,7 @@ class Validation(Benchmark):
                 one.prompt if ids == uncut and not one.template_arguments else ids
                 for one, ids, uncut in zip(comparisons, prompts, whole, strict=True)
             ]
-        temperatures = [self._sampling["temperature"]] * len(prompts)
-        return self.answerer.answer(candidate, prompts, temperatures, self._sampling["max_new_tokens"])
+        return self.answerer.answer(candidate, prompts)
 
     def _play(self, match: _Match) -> Outcome:
         candidate, data = match.candidate, match.data
@@ -137,53 +133,54 @@ class Validation(Benchmark):
         comparisons = data.comparisons()
         prompts, replies = list(map(_readable, comparisons)), self._answers(candidate, data, data.settings)
         answers = [reply.text for reply in replies]
-        metrics |= {"avg_length": np.mean(list(map(len, answers)))} | cut_share(replies)
-        rows: list[dict[str, Any]] = [
-            {"row": row, "prompt": prompt, "answer": answer, "is_cut": reply.is_cut}
-            for row, prompt, answer, reply in zip(data.records, prompts, answers, replies, strict=True)
-        ]
-        files = {"answers.jsonl": json_lines(rows)}
         others = self._opposing_answers(match, comparisons) if self.judge else []
-        protocol = self.answerer.protocol(_MAX_NEW_TOKENS)
-        protocol |= {"prompts": len(prompts), "prompts_hash": hash_values(sorted(prompts))}
-        given = {*self._settings.given_for(ObjectiveSettings), *self._settings.given_for(TokenSettings)}
-        protocol |= self._settings.model_dump(mode="json", include=given)
+        rows: list[dict[str, Any]] = [
+            {"row": row, "prompt": prompt, "answer": reply.text, "is_cut": reply.is_cut}
+            for row, prompt, reply in zip(data.records, prompts, replies, strict=True)
+        ]
+        outcome = self.generated(candidate, replies)
+        outcome.metrics = metrics | {"avg_length": np.mean(list(map(len, answers)))} | outcome.metrics
+        outcome.files["answers.jsonl"] = json_lines(rows)
+        outcome.protocol |= {"prompts": len(prompts), "prompts_hash": hash_values(sorted(prompts))}
+        given = {*self.settings.given_for(ObjectiveSettings), *self.settings.given_for(TokenSettings)}
+        outcome.protocol |= self.settings.model_dump(mode="json", include=given)
         if not self.judge:
-            return Outcome(candidate, protocol, metrics, [], files)
+            return outcome
 
-        orders = self._in_both_orders(self.judge, prompts, answers, others)
-        judgments = [judgment for both in orders for judgment in both]
-        # [prompts, 2]: the chance that our answer wins when it is read first, and when it is read second.
-        chances = np.abs(np.array([[first.value, second.value] for first, second in orders], float) - [0, 1])
-        metrics = _win_rate(chances) | metrics | {"opponent_avg_length": np.mean(list(map(len, others)))}
-        files["judgments.jsonl"] = json_lines(
-            row
-            | {"opponent_answer": other, "failure": both[0].failure or both[1].failure}
-            | dict(zip(("wins_as_a", "wins_as_b"), [None if np.isnan(p) else p for p in own.tolist()], strict=True))
-            for row, other, both, own in zip(rows, others, orders, chances, strict=True)
+        cases = [
+            self._case(comparison, *order)
+            for comparison, answer, other in zip(comparisons, answers, others, strict=True)
+            for order in ((answer, other), (other, answer))
+        ]
+        verdict_format = VerdictFormat(("A", "B"), may_ask_for_reasons=self._template != JUDGE_PROMPT)
+        outcome.judgments = judgments = self.judge.compare(cases, verdict_format)
+        # [prompts, 2]: the chance that the candidate's answer wins when it is read first, and when it is read second.
+        chances = np.abs(np.array([judgment.value for judgment in judgments], float).reshape(-1, 2) - [0, 1])
+        outcome.metrics = (
+            _win_rate(chances) | outcome.metrics | {"opponent_avg_length": np.mean(list(map(len, others)))}
         )
-        protocol |= match.against | self.judge.protocol(judgments) | {"judge_prompt_hash": hash_values(self._template)}
-        return Outcome(candidate, protocol, metrics, judgments, files)
+        outcome.files["judgments.jsonl"] = json_lines(
+            row
+            | {"opponent_answer": other, "failure": as_a.failure or as_b.failure}
+            | dict(zip(("wins_as_a", "wins_as_b"), [None if np.isnan(p) else p for p in own.tolist()], strict=True))
+            for row, other, as_a, as_b, own in zip(rows, others, judgments[::2], judgments[1::2], chances, strict=True)
+        )
+        outcome.protocol |= match.against | self.judge.protocol(judgments)
+        outcome.protocol["judge_prompt_hash"] = hash_values(self._template)
+        return outcome
 
     def _opposing_answers(self, match: _Match, comparisons: list[Comparison]) -> list[str]:
         if (opponent := match.opponent) is None:
             return [without_thinking(_text(one.chosen)) for one in comparisons]
-        # Another run reads the prompts as it was trained to.
-        settings = with_run_defaults(self._settings, opponent) if opponent.run else match.data.settings
+        # An opponent from another run gets the prompts in the format that it was trained with.
+        settings = with_run_defaults(self.settings, opponent) if opponent.run else match.data.settings
         return [reply.text for reply in self._answers(opponent, match.data, settings)]
 
-    def _in_both_orders(
-        self, judge: Judge, prompts: list[str], answers: list[str], others: list[str]
-    ) -> list[tuple[Judgment, Judgment]]:
-        differing = [index for index in range(len(prompts)) if answers[index] != others[index]]
-        calls = [
-            filled([turn("user", self._template)], prompt=prompts[index], response_a=a[index], response_b=b[index])
-            for index in differing
-            for a, b in ((answers, others), (others, answers))
-        ]
-        judgments = judge.choose(calls, ("A", "B"), temperature=0, may_ask_for_reasons=self._template != JUDGE_PROMPT)
-        both = dict(zip(differing, zip(judgments[::2], judgments[1::2], strict=True), strict=True))
-        return [both.get(index, (_TIE, _TIE)) for index in range(len(prompts))]
+    def _case(self, comparison: Comparison, first: str, second: str) -> Case:
+        prompt = filled(
+            [turn("user", self._template)], prompt=_readable(comparison), response_a=first, response_b=second
+        )
+        return Case(comparison.prompt, (first, second), prompt, comparison.template_arguments)
 
 
 def _text(message: str | dict[str, Any]) -> str:
@@ -191,7 +188,7 @@ def _text(message: str | dict[str, Any]) -> str:
 
 
 def _readable(comparison: Comparison) -> str:
-    """With the tools on offer, without which a call cannot be judged."""
+    """The prompt as text for a chat judge. It lists the tools on offer, without which a call cannot be judged."""
     prompt, tools = comparison.prompt, comparison.template_arguments.get("tools")
     if isinstance(prompt, str) or (len(prompt) == 1 and not tools):
         return _text(prompt if isinstance(prompt, str) else prompt[0])
@@ -200,7 +197,7 @@ def _readable(comparison: Comparison) -> str:
 
 
 def _win_rate(chances: np.ndarray) -> dict[str, Any]:
-    """The two orders are averaged before a winner is named, so a taste for one position cancels."""
+    """The two orders are averaged before the winner is decided, which cancels the judge's position bias."""
     chances = chances[~np.isnan(chances).any(1)]
     if not len(chances):
         raise UserError("No prompt has a usable judgment in both orders. Choose another judge.")

@@ -1,1 +1,1 @@
-"""Judges of a model's answers."""
+"""Judges, which compare two answers to a conversation or rate one. judge.py has the interface."""

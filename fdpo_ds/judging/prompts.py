@@ -1,4 +1,4 @@
-"""Putting texts into a judge's prompt so that they are whole, and stay text."""
+"""Fills in a judge prompt, so that nothing in an answer is read as a placeholder or a control token."""
 
 import re
 from collections.abc import Iterable
@@ -11,14 +11,14 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 def defused(text: str, tokens: Iterable[str]) -> str:
-    """With an invisible character in each of these tokens, so that a tokenizer reads it as ordinary text."""
+    """Puts an invisible character into each of these tokens, so that a tokenizer reads it as ordinary text."""
     for token in tokens:
         text = text.replace(token, token[0] + _ZERO_WIDTH_SPACE + token[1:]) if len(token) > 1 else text
     return text
 
 
 def filled(template: Messages, **texts: str) -> Messages:
-    """In one pass, so that braces in a text or in the template are never taken for a placeholder."""
+    """Replaces each {name} in one pass, so that other braces, in a text or in the template, are left alone."""
     safe = {f"{{{name}}}": defused(text, set(_CONTROL.findall(text))) for name, text in texts.items()}
     placeholder = re.compile("|".join(map(re.escape, safe)))
     return [

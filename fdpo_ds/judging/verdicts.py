@@ -1,4 +1,4 @@
-"""Reading a verdict or a mark out of a judge's reply. Where it is not plain, there is none."""
+"""Reads a verdict or a rating out of a chat judge's reply. An ambiguous reply gives a failed judgment."""
 
 import math
 import re
@@ -7,19 +7,18 @@ from dataclasses import dataclass
 
 from fdpo_ds.generation.replies import Reply, Request
 from fdpo_ds.generation.thinking import has_thinking, may_open_thought, without_thinking
+from fdpo_ds.judging.judge import CUT_OFF, Judgment, rating
 
-LOWEST_MARK, HIGHEST_MARK = 1, 10
-CUT_OFF = "cut off at the token limit"
 _LEAST_LOGP = math.log(1e-4)
 """A judge whose labels are less likely than this is about to say something else, and their ratio is noise."""
-_MARKS = (re.compile(r"\[\[(-?\d+\.?\d*)\]\]"), re.compile(r"\[(\d+\.?\d*)\]"))
+_RATINGS = (re.compile(r"\[\[(-?\d+\.?\d*)\]\]"), re.compile(r"\[(\d+\.?\d*)\]"))
 _DECORATION = str.maketrans("", "", "*_`\"'#(){}")
 _NAMED = r"(?i:(?:response|answer|output|option|model|assistant) )?(?P<label>LABEL)"
 _BRACKETED = r"(?:\[\[|\\boxed\{(?:\\text\{)?|<(?:verdict|answer|winner)>)\s*(?P<label>LABEL)\s*(?:\]\]|\}|</)"
 _VERDICT = r"(?:verdict|answer|winner|choice|decision|better|best|preferred)(?: \w+)?"
 _DECLARED = rf"(?i:{_VERDICT}(?: is)? ?:)\s*{_NAMED}(?= *(?:[.,!\n]|\Z))"
 _END_OF_CLAIM = r"(?=,| (?:because|since|overall|here|than(?! (?:\w+ ){1,2}(?:in|at|on|regarding) ))\b|\Z)"
-"""Being better in one respect is no verdict."""
+"""What may follow a conclusion. Being better in one respect ("better in style") is not a verdict."""
 _CONCLUSIONS = (
     rf"(?i:{_VERDICT} is|prefer|choose|pick) {_NAMED}{_END_OF_CLAIM}",
     rf"{_NAMED} (?i:wins|is (?:the |much |clearly |slightly )*(?:better|best|winner|preferred)"
@@ -33,22 +32,13 @@ _SENTENCE_END = re.compile(r"[.!]\s|\n")
 
 
 @dataclass(frozen=True)
-class Judgment:
-    value: float | None
-    failure: str | None = None
-    mode: str | None = None
-    """None if no call was needed."""
-    reply: Reply | None = None
-
-
-@dataclass(frozen=True)
-class Reading:
+class ReplyContext:
     """What is known of a reply beyond its text."""
 
     is_in_thought: bool = False
     """The judge's chat template opened a thought."""
     is_prompt_seen: bool = False
-    """Whether that is certain. A server's template cannot be seen."""
+    """Whether `is_in_thought` is certain. It is not for a server, whose chat template cannot be seen."""
     asks_for_label: bool = True
     """The prompt asks for a label and nothing else, so that the first token is meant to be the verdict."""
 
@@ -60,39 +50,34 @@ class _Odds:
     """The probability that the first token is either label."""
 
 
-def mark(value: float, mode: str, reply: Reply | None = None) -> Judgment:
-    is_valid = LOWEST_MARK <= value <= HIGHEST_MARK
-    return Judgment(value, None, mode, reply) if is_valid else Judgment(None, "mark out of range", mode, reply)
-
-
-def read_mark(_: Request, reply: Reply, reading: Reading) -> Judgment:
-    said = _said(reply, reading)
-    # What was cut off may be a thought that the template opened, and its marks only drafts.
-    patterns = _MARKS if not reply.is_cut else _MARKS[:1] if has_thinking(reply.text) else ()
+def read_rating(_: Request, reply: Reply, context: ReplyContext) -> Judgment:
+    said = _said(reply, context)
+    # A reply that was cut off may be all thinking, opened by the template, so its ratings may be only tentative.
+    patterns = _RATINGS if not reply.is_cut else _RATINGS[:1] if has_thinking(reply.text) else ()
     if found := next(filter(None, (pattern.search(said) for pattern in patterns)), None):
-        return mark(float(found[1]), _mode("text", reply), reply)
+        return rating(float(found[1]), _mode("text", reply), reply)
     return _failed("no mark", reply)
 
 
-def read_choice(request: Request, reply: Reply, reading: Reading) -> Judgment:
+def read_verdict(request: Request, reply: Reply, context: ReplyContext) -> Judgment:
     """The value is the probability of the first label."""
-    labels, said = request.labels, _said(reply, reading)
+    labels, said = request.labels, _said(reply, context)
     is_label = _plain(said) in labels
-    thinks = reading.is_in_thought or has_thinking(reply.text)
+    thinks = context.is_in_thought or has_thinking(reply.text)
     odds = None if thinks else _odds(reply, labels)
     is_first_token = reply.is_cut and request.max_tokens == 1 and "token limit" not in reply.refused_fields
-    if is_first_token and not reading.asks_for_label:
+    if is_first_token and not context.asks_for_label:
         return _failed(CUT_OFF, reply)
     if is_first_token:
         # A judge in this process is known not to be thinking, whichever word it starts with.
-        is_direct = reading.is_prompt_seen and not may_open_thought(reply.text)
+        is_direct = context.is_prompt_seen and not may_open_thought(reply.text)
         verdict = _plain(said) if is_label else None
         use_odds = odds and (is_label or is_direct or (said and odds.mass >= 0.5))
     else:
         verdict = None if reply.is_cut else _stated_verdict(said, labels)
         # A server that hides the thinking may still give the log-probs of its first token.
         likeliest = max(reply.top_logps, key=reply.top_logps.__getitem__, default="").strip(" ▁Ġ")
-        is_direct = reading.asks_for_label and (reading.is_prompt_seen or (bool(said) and not reply.is_cut))
+        is_direct = context.asks_for_label and (context.is_prompt_seen or (bool(said) and not reply.is_cut))
         # In a longer reply, the first token is the start of the reasons.
         use_odds = (is_label and likeliest in labels) if verdict else is_direct and len(said.split()) <= 1
     if odds and use_odds:
@@ -113,8 +98,8 @@ def _failed(reason: str, reply: Reply) -> Judgment:
     return Judgment(None, CUT_OFF if reply.is_cut else reason if reply.text.strip() else "empty reply", None, reply)
 
 
-def _said(reply: Reply, reading: Reading) -> str:
-    said = without_thinking(reply.text, (reading.is_in_thought and reply.is_cut) or None)
+def _said(reply: Reply, context: ReplyContext) -> str:
+    said = without_thinking(reply.text, (context.is_in_thought and reply.is_cut) or None)
     # A thought may quote its own closing tag.
     return without_thinking(said.rpartition("</think>")[2])
 
@@ -140,7 +125,7 @@ def _odds(reply: Reply, labels: tuple[str, ...]) -> _Odds | None:
 
 
 def _stated_verdict(said: str, labels: tuple[str, ...]) -> str | None:
-    """Reasons name both labels, so only these count: a marked verdict, a conclusion, and a label on its own."""
+    """A judge's reasons name both labels, so only a marked verdict, a label on its own or a conclusion counts."""
 
     def found(pattern: str, text: str) -> list[str]:
         label = rf"(?<![^\W_])(?:{'|'.join(map(re.escape, labels))})\b"
@@ -156,7 +141,7 @@ def _stated_verdict(said: str, labels: tuple[str, ...]) -> str | None:
         return declared[-1]
     if alone[0] and set(alone) <= {alone[0], None}:
         return alone[0]
-    # The last sentence decides or, if it concludes nothing, the first. Neither does if it is qualified.
+    # The last sentence decides or, if it has no conclusion, the first. A hedged sentence ends the search.
     for sentence in (sentences[-1], sentences[0]):
         concluded = {label for pattern in _CONCLUSIONS for label in found(pattern, sentence)}
         if _HEDGE.search(sentence):

@@ -81,8 +81,9 @@ def group_runs(runs: list[Run]) -> list[Group]:
             *(run.facts.get(fact) for fact in _MUST_MATCH),
         )
         # A second run with the same seed is no new sample, and would make the interval look tighter than it is.
-        repeats[key, run.settings["seed"]] += 1
-        members.setdefault((*key, repeats[key, run.settings["seed"]]), []).append(run)
+        seeds = tuple(run.settings.get(name) for name in sorted(_SEEDS))
+        repeats[key, seeds] += 1
+        members.setdefault((*key, repeats[key, seeds]), []).append(run)
     uses = Counter(label for label, *_ in members)
     return [
         Group(label if uses[label] == 1 else f"{label} ({own[0].name})", own) for (label, *_), own in members.items()

@@ -11,6 +11,7 @@ from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import atomically
 from fdpo_ds.objective.divergences import generator_formula
 from fdpo_ds.reports import comparison, figures, plotting, result_figures, result_tables
+from fdpo_ds.reports.files import PAGE, is_report
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.results import Result
 from fdpo_ds.runs.run import Run
@@ -60,9 +61,9 @@ def write_report(runs: list[Run], folder: Path, others: Sequence[Result] = ()) -
         settings=comparison.settings_table(runs),
         pictures={name: b64encode(file.read_bytes()).decode() for name, file in pictures.items()},
     )
-    with atomically(folder / "report.html") as draft:
+    with atomically(folder / PAGE) as draft:
         draft.write_text(page, encoding="utf-8")
-    return folder / "report.html"
+    return folder / PAGE
 
 
 def _draw_generators(runs: list[Run], folder: Path) -> list[Path]:
@@ -81,9 +82,8 @@ def find_runs(names: list[str], downloads: Path) -> list[Run]:
         path = Path(name).expanduser()
         if path.is_dir():
             found = [run.path for run in RunFolder.find(path)]
-            # A pattern such as runs/* also matches an earlier report.
-            if not found and not (path / "report.html").exists():
-                raise UserError(f"{name} holds no run.json. Give a run's --output_dir, or a folder of those.")
+            if not found and not is_report(path):
+                raise UserError(f"{name} holds no run. Give a run's --output_dir, or a folder of those.")
             folders |= dict.fromkeys(found)
         else:
             from fdpo_ds.runs.mlflow_store import download_runs

@@ -46,7 +46,7 @@ def head_to_head(series: list[Series], labels: Sequence[str]) -> Figure | None:
 
 def radar(series: list[Series], labels: Sequence[str]) -> Figure | None:
     """A panel for each judge, with each set of runs at its last evaluated epoch."""
-    judged = by_protocol(one for one in series if "score" in one.first.metrics)
+    judged = by_protocol(one for one in series if one.first.benchmark == "mt_bench" and "score" in one.first.metrics)
     if not judged:
         return None
     figure, grid = plotting.panels(len(judged), most_columns=2, subplot_kw={"projection": "polar"})
@@ -59,9 +59,9 @@ def radar(series: list[Series], labels: Sequence[str]) -> Figure | None:
         angles = np.linspace(0, 2 * np.pi, len(names) + 1)
         for one in own:
             epoch, results = list(one.by_epoch.items())[-1]
-            marks = [estimate(results, name)[0] for name in [*names, names[0]]]
+            ratings = [estimate(results, name)[0] for name in [*names, names[0]]]
             label = one.label + (f", epoch {epoch:.3g}" if epoch else "")
-            (lines[label],) = axes.plot(angles, marks, marker=".", **_pen(one, labels))
+            (lines[label],) = axes.plot(angles, ratings, marker=".", **_pen(one, labels))
         axes.set_xticks(angles[:-1], [name.removeprefix("category/") for name in names])
         axes.tick_params(axis="x", pad=12)
         axes.set(ylim=(0, 10), title=plotting.title(f"MT-Bench, judged by {own[0].first.protocol['judge']}"))

@@ -9,7 +9,8 @@ import numpy as np
 from fdpo_ds.reports.comparison import Table, cell, mean_and_margin
 from fdpo_ds.runs.results import Result
 
-_TITLES = {"validation": "Validation", "alpaca_eval": "AlpacaEval 2", "mt_bench": "MT-Bench"}
+_PAPER_TITLES = {"validation": "Validation", "alpaca_eval": "AlpacaEval 2", "mt_bench": "MT-Bench"}
+"""The paper's benchmarks, whose tables show the metrics in _COLUMNS. Any other goes by its name, and shows them all."""
 _COLUMNS = {
     "score": ("Score", ".3f"),
     "turn_1": ("Turn 1", ".3f"),
@@ -58,9 +59,8 @@ def by_protocol(series: Iterable[Series]) -> list[list[Series]]:
 def caption(result: Result) -> str:
     protocol = result.protocol
     against = {"reference": "the reference", "chosen": "the chosen answers"}.get(protocol.get("against", ""))
-    parts = [
-        _TITLES[result.benchmark] + (f" against {against or protocol['against']}" if "against" in protocol else "")
-    ]
+    title = _PAPER_TITLES.get(result.benchmark, result.benchmark)
+    parts = [title + (f" against {against or protocol['against']}" if "against" in protocol else "")]
     parts.append(f"{protocol['prompts']:,} prompts")
     if "temperature" in protocol:
         parts.append("temperature {temperature}, up to {max_new_tokens:,} tokens, seed {seed}".format_map(protocol))
@@ -119,6 +119,8 @@ def full_tables(series: list[Series]) -> list[Table]:
         has_runs = any(epoch is not None for _, epoch, _ in lines)
         main = {name: title for name, (title, _) in _COLUMNS.items() if name in known}
         categories = {name: name.removeprefix("category/") for name in known if name.startswith("category/")}
+        if own[0].first.benchmark not in _PAPER_TITLES:
+            main = {name: name for name in known if name not in categories and not name.endswith("_margin")} | main
         for columns, words in ((main, caption(own[0].first)), (categories, "By category:")):
             rows = [
                 [label, *[_epoch(epoch), str(len(results))] * has_runs, *(_cell(results, name) for name in columns)]
@@ -147,7 +149,7 @@ def benchmark_table(series: list[Series]) -> Table:
     for number, own in enumerate(judged):
         for label, epoch, results in _lines(own):
             found.setdefault((label, epoch), {})[number] = results
-    header = [f"{_TITLES[judged[n][0].first.benchmark]} {_COLUMNS[metric][0]} [{n + 1}]" for n, metric in columns]
+    header = [f"{_PAPER_TITLES[judged[n][0].first.benchmark]} {_COLUMNS[metric][0]} [{n + 1}]" for n, metric in columns]
     rows = [
         [label, _epoch(epoch), *(_cell(own.get(number), metric) for number, metric in columns)]
         for (label, epoch), own in found.items()

@@ -3,14 +3,15 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, FiniteFloat, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from fdpo_ds.common.storage import atomically, file_name, hash_values, read_stored
 from fdpo_ds.runs.folder import RunFolder
 
 RESULT_VERSION = 1
+RESULTS_FILE = "results.json"
 _DAMAGED = "Delete it, and run that `fdpo eval` again."
 
 
@@ -35,7 +36,7 @@ class _Protocol(BaseModel):
 
 
 def _checked_protocol(protocol: dict[str, Any]) -> dict[str, Any]:
-    """Kept as it is written, since its hash names the result."""
+    """The protocol is checked but not converted, since its hash names the result."""
     _Protocol.model_validate(protocol, strict=True)
     return protocol
 
@@ -45,7 +46,7 @@ class _StoredResult(BaseModel):
     __pydantic_extra__: dict[str, int | FiniteFloat | None]
 
     format: int
-    benchmark: Literal["validation", "alpaca_eval", "mt_bench"]
+    benchmark: str = Field(pattern=r"^[\w-]+$")
     model: str
     step: int | None
     epoch: float | None
@@ -58,7 +59,7 @@ class _StoredResult(BaseModel):
 
 
 class _StoredResults(BaseModel):
-    """An output folder's results.json, which has this list only if it is of several models."""
+    """An output folder's results.json, which has this list only if several models were evaluated."""
 
     results: list[_StoredResult] | None = None
 
@@ -96,7 +97,7 @@ class Result:
                 draft.write_text(text)
 
     def named_metrics(self) -> dict[str, float]:
-        """For MLflow, where another protocol must not continue the same curve."""
+        """The metrics under their MLflow names, which include the protocol so that each protocol has its own curve."""
         against = f"vs {self.protocol['against']}" if "against" in self.protocol else None
         prefix = "/".join([self.benchmark, *map(file_name, filter(None, [against, self.protocol.get("judge")]))])
         return {f"{prefix}/{self.key[-4:]}/{name}": value for name, value in self.metrics.items() if value is not None}
@@ -106,9 +107,15 @@ def as_text(value: object) -> str:
     return json.dumps(value, indent=2, allow_nan=False) + "\n"
 
 
+def several_as_text(results: list[Result], summary: list[dict[str, Any]]) -> str:
+    """The results.json of an evaluation of several models."""
+    header = {"format": RESULT_VERSION, "benchmark": results[0].benchmark}
+    return as_text(header | {"results": [result.as_json() for result in results], "summary": summary})
+
+
 def results_in(folder: Path) -> list[Result]:
-    """Those in an evaluation's output folder that are not of a run's model."""
-    file = folder / "results.json"
+    """The results in an evaluation's output folder, except those of a run's models, which the run itself holds."""
+    file = folder / RESULTS_FILE
     several = read_stored(file, _StoredResults, "Give an output folder of `fdpo eval`.", RESULT_VERSION).results
     results = [Result.read(file)] if several is None else [stored.result() for stored in several]
     return [result for result in results if result.step is None]

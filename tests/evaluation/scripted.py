@@ -11,6 +11,8 @@ TEMPLATE = (
     "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}<|done|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
+OPENING = TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}")
+"""A template whose generation prompt opens a thought."""
 
 
 def scripted_model(folder, *chains, template=TEMPLATE, special=(), eos="<|done|>"):

@@ -23,7 +23,7 @@ def test_a_result_is_read_as_it_was_written():
     ("change", "message"),
     [
         ({"format": 2}, "a later fdpo_ds"),
-        ({"benchmark": "arena"}, "damaged .benchmark"),
+        ({"benchmark": "../arena"}, "damaged .benchmark"),
         ({"win_rate": "high"}, "damaged .win_rate"),
         ({"protocol": {}}, "damaged .protocol"),
         ({"protocol": {"prompts": 3, "judge": "j"}}, "judge_mode"),

@@ -9,11 +9,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from fdpo_ds.generation.thinking import opens_thought, without_thinking
 from tests import tiny
-from tests.evaluation.scripted import TEMPLATE, chat_pair, scripted_model
+from tests.evaluation.scripted import OPENING, TEMPLATE, chat_pair, scripted_model
 from tests.evaluation.service import said
 from tests.ranks import fdpo
 
-OPENING = TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}")
 CALL = {"type": "function", "function": {"name": "book_table", "arguments": {"guests": 4}}}
 
 

@@ -14,9 +14,10 @@ import pytest
 from fdpo_ds import UserError
 from fdpo_ds.evaluation.settings import MtBenchSettings
 from fdpo_ds.generation.endpoint import Endpoint
+from fdpo_ds.generation.settings import RequestSettings
 from tests import tiny
 from tests.evaluation.service import Raw, error, said
-from tests.judging.test_judge import KEY, PROMPTS, choose, judge
+from tests.judging.asking import KEY, PROMPTS, choose, judge, rate
 from tests.ranks import flags
 
 NEUTRAL = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "repeat_penalty": 1, "frequency_penalty": 0}
@@ -60,7 +61,7 @@ def test_what_is_set_for_openai_goes_to_openai_alone(service, monkeypatch):
     service.reply = lambda request: said("m")
     choose(judge(service), PROMPTS[:1])
     assert ("private" in str(service.headers), service.keys) == (False, {f"Bearer {KEY}"})
-    own = Endpoint("https://api.openai.com/v1", "JUDGE_API_KEY", MtBenchSettings.parse({"models": "m"})).client
+    own = Endpoint("https://api.openai.com/v1", "JUDGE_API_KEY", RequestSettings()).client
     assert (own.organization, own.project, own.default_headers["X-Team"]) == (
         "org-private",
         "proj-private",
@@ -91,7 +92,7 @@ def test_an_echoed_key_is_neither_shown_nor_stored(echo, evaluate, recorded, ser
 def test_a_placeholder_key_changes_no_reply(service, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "anything")
     service.reply = lambda request: said("Not anything much. [[2]]")
-    assert judge(service).grade(PROMPTS[:1])[0].reply.text == "Not anything much. [[2]]"
+    assert rate(judge(service), PROMPTS[:1])[0].reply.text == "Not anything much. [[2]]"
 
 
 def test_a_dripping_reply_times_out_and_is_tried_again(service):

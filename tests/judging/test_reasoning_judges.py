@@ -10,11 +10,10 @@ import pytest
 from fdpo_ds import UserError
 from fdpo_ds.common.storage import hash_values
 from fdpo_ds.generation.replies import Reply, Request
-from fdpo_ds.judging.verdicts import Reading, read_choice
-from tests.evaluation.scripted import TEMPLATE, scripted_model
+from fdpo_ds.judging.verdicts import ReplyContext, read_verdict
+from tests.evaluation.scripted import OPENING, TEMPLATE, scripted_model
 from tests.evaluation.service import Raw, said
-from tests.evaluation.test_thinking import OPENING
-from tests.judging.test_judge import PROMPTS, judge
+from tests.judging.asking import PROMPTS, choose, judge, rate
 
 FEW = PROMPTS[:4]
 
@@ -31,7 +30,7 @@ def speaking(text, top=None):
 
 
 def values(own, **options):
-    return [judgment.value for judgment in own.choose(FEW, ("A", "B"), 0, **options)]
+    return [judgment.value for judgment in choose(own, FEW, ("A", "B"), 0, **options)]
 
 
 def store_as_released(service, max_tokens, labels, *replies):
@@ -71,7 +70,7 @@ def store_as_released(service, max_tokens, labels, *replies):
 )
 def test_a_verdict_is_read_only_where_it_is_plain(text, verdict):
     reply = Reply(text, top_logps={"A": -0.1, "B": -9})
-    judgment = read_choice(Request("", None, 0, labels=("A", "B")), reply, Reading(asks_for_label=False))
+    judgment = read_verdict(Request("", None, 0, labels=("A", "B")), reply, ReplyContext(asks_for_label=False))
     assert judgment.value == {"A": 1, "B": 0, None: None}[verdict]
 
 
@@ -88,7 +87,7 @@ def test_a_served_judge_may_reason_and_is_paid_once(text, service):
 @pytest.mark.parametrize("is_cut", [False, True])
 def test_the_first_token_of_reasons_is_no_verdict(is_cut):
     reply = Reply("A close call. The second has fewer errors.", is_cut, {"A": -0.1, "B": -9})
-    assert read_choice(Request("", 50, 0, labels=("A", "B")), reply, Reading(is_prompt_seen=True)).value is None
+    assert read_verdict(Request("", 50, 0, labels=("A", "B")), reply, ReplyContext(is_prompt_seen=True)).value is None
 
 
 @pytest.mark.parametrize(
@@ -123,18 +122,22 @@ def test_first_tokens_of_the_release_count_if_they_were_verdicts(tokens, expecte
 def test_only_unusable_replies_are_asked_for_again(service):
     drafting = {"text": "Perhaps [[2]], or", "is_cut": True}
     store_as_released(service, 2048, (), {"text": "[[9]]"}, {"text": ""}, {"failure": "refused"}, drafting)
-    for reply, marks, calls in (("", [9, None, None, None], 3), ("[[7]]", [9, 7, 7, 7], 6), ("[[1]]", [9, 7, 7, 7], 6)):
+    for reply, ratings, calls in (
+        ("", [9, None, None, None], 3),
+        ("[[7]]", [9, 7, 7, 7], 6),
+        ("[[1]]", [9, 7, 7, 7], 6),
+    ):
         service.reply = speaking(reply)
-        judgments = judge(service, max_failed_share=0.9).grade(FEW)
-        assert ([one.value for one in judgments], len(service.requests)) == (marks, calls)
+        judgments = rate(judge(service, max_failed_share=0.9), FEW)
+        assert ([one.value for one in judgments], len(service.requests)) == (ratings, calls)
 
 
 @pytest.mark.parametrize("start", ["<think>", ""])
-def test_a_mark_is_never_read_out_of_a_thought(start, service):
+def test_a_rating_is_never_read_out_of_a_thought(start, service):
     service.reply = speaking(f"{start} Maybe [[2]] {'hm ' * 3000} </think> Rating: [[8]]")
     with pytest.raises(UserError, match="cut off at the token limit"):
-        judge(service, judge_max_tokens=100).grade(FEW)
-    assert [one.value for one in judge(service).grade(FEW)] == [8] * 4
+        rate(judge(service, judge_max_tokens=100), FEW)
+    assert [one.value for one in rate(judge(service), FEW)] == [8] * 4
 
 
 @pytest.mark.parametrize(("template", "start"), [(TEMPLATE, ["\n", "<think>"]), (OPENING, ["<think>"])])

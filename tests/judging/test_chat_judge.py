@@ -8,25 +8,13 @@ import torch
 
 from fdpo_ds import UserError
 from fdpo_ds.data.messages import turn
-from fdpo_ds.evaluation.settings import MtBenchSettings
 from fdpo_ds.generation.endpoint import Endpoint
-from fdpo_ds.judging.judge import Judge
+from fdpo_ds.generation.settings import RequestSettings
 from fdpo_ds.judging.prompts import filled
 from tests import tiny
 from tests.evaluation.service import Raw, error, rate_limit, said
+from tests.judging.asking import KEY, PROMPTS, choose, judge
 from tests.ranks import free_port
-
-PROMPTS = [[turn("user", str(number))] for number in range(40)]
-KEY = "sk-made-up-for-this-test"
-
-
-def judge(service=None, **settings):
-    own = {"judge": "j", "judge_url": service.url} if service else {}
-    return Judge(MtBenchSettings.parse({"models": "m"} | own | settings))
-
-
-def choose(own, prompts=PROMPTS):
-    return own.choose(prompts, ("m", "M"), 1)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +124,7 @@ def test_keys_go_to_their_own_service_and_nowhere_else(service, evaluate, refuse
     monkeypatch.setenv("OPENAI_API_KEY", "for-openai-alone")
     judge(service)
     assert service.keys == {"Bearer none"}
-    settings = MtBenchSettings.parse({"models": "m"})
+    settings = RequestSettings()
     assert Endpoint("https://api.openai.com/v1", "JUDGE_API_KEY", settings).client.api_key == "for-openai-alone"
 
     monkeypatch.setenv("JUDGE_API_KEY", KEY)
@@ -165,7 +153,7 @@ def test_texts_stay_text_in_a_prompt():
 
 def test_a_local_judge_gives_its_own_probabilities_and_reads_special_tokens_as_text(model_dir, tokenizer):
     own = judge(judge=str(model_dir))
-    plain, tricky = own.choose([[turn("user", "the cat")], [turn("user", "the <s> cat")]], ("a", "M"), 0)
+    plain, tricky = choose(own, [[turn("user", "the cat")], [turn("user", "the <s> cat")]], ("a", "M"), 0)
     labels = tokenizer.convert_tokens_to_ids(["a", "Ġa", "M"])
     for judgment, text in ((plain, "the cat"), (tricky, "the <\u200bs> cat")):
         ids = tokenizer(f"<|user|>\n{text}</s>\n<|assistant|>\n").input_ids

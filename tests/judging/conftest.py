@@ -1,0 +1,1 @@
+from tests.evaluation.fixtures import evaluate, refused  # noqa: F401
