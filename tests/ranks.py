@@ -59,6 +59,7 @@ def on_ranks(count, function, *args, wait_for_all=False, **kwargs):
         processes = []
         for rank, outcome in enumerate(outcomes):
             own = launcher | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if count > 1 else {}
+            outcome.with_suffix(".log").touch()
             arguments = (dict(os.environ) | own, Path.cwd(), outcome, function, args, kwargs)
             processes.append(_CONTEXT.Process(target=_rank_main, args=arguments))
             processes[-1].start()
