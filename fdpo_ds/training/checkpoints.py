@@ -13,15 +13,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import DamagedError, hash_files, publish, read_stored, unused_path
-from fdpo_ds.engine import zero
 from fdpo_ds.engine.placement import Placement
+from fdpo_ds.engine.state import read_state, restore_state
 from fdpo_ds.engine.world import World
 from fdpo_ds.runs.folder import RunFolder
 
@@ -39,9 +38,9 @@ class Progress:
     nonfinite_steps: int = 0
     nonfinite_in_a_row: int = 0
     metrics: dict[str, int | float] = field(default_factory=dict)
-    """The step's own, in case the run stopped before they were recorded."""
+    """This step's metrics, in case the run stopped before they reached metrics.jsonl."""
     hardware: dict[str, Any] = field(default_factory=dict)
-    """What the engine chose. On the same hardware it must choose the same again, or the rounding would differ."""
+    """The engine's facts. On the same hardware a resumed run keeps the token budget, so that it rounds the same."""
 
 
 @dataclass(frozen=True)
@@ -65,21 +64,7 @@ class Checkpoint:
         with ExitStack() as stack:
             opened = [stack.enter_context(safe_open(self.folder / name, "pt")) for name in self.files]
             stored = {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118
-
-            def load(kind: str) -> None:
-                for master, members in placement.masters():
-                    parts = [stored[f"{kind}/{name}"] for name in members]
-                    zero.write_state(
-                        master, kind, parts[0] if len(parts) == 1 else torch.cat([part[:] for part in parts])
-                    )
-
-            load("weight")
-            # DeepSpeed makes Adam's state, and copies the masters into the model, only in a step.
-            placement.step_in_place()
-            zero.link_moments(placement.deepspeed)
-            for kind in zero.MOMENTS:
-                load(kind)
-        zero.set_steps_taken(placement.deepspeed, applied_steps)
+            restore_state(placement, stored, applied_steps)
 
 
 class Checkpoints:
@@ -113,18 +98,13 @@ class Checkpoints:
         self._world.on_rank_0(set_aside)
 
     def save(self, placement: Placement, progress: Progress) -> None:
-        """Older checkpoints go only after this one is whole, so a full disk loses nothing."""
+        """Older checkpoints are deleted only after this one is complete, so a full disk loses nothing."""
         world, target = self._world, self._folder / f"step-{progress.step}"
         draft = target.with_name(f".{target.name}.partial")
-        writer, turn = _Writer(draft, f"rank{world.rank}"), 0
-        zero.link_moments(placement.deepspeed)
-        kinds = ("weight", *zero.MOMENTS) if progress.step > progress.nonfinite_steps else ()
-        for kind in kinds:
-            for master, members in placement.masters():
-                parts = zero.read_state(master, kind).flatten().split(list(members.values()))
-                for name, part in zip(members, parts, strict=True):
-                    if (turn := turn + 1) % world.size == world.rank:
-                        writer.add(f"{kind}/{name}", part)
+        writer = _Writer(draft, f"rank{world.rank}")
+        for turn, (key, tensor) in enumerate(read_state(placement) if progress.step > progress.nonfinite_steps else ()):
+            if turn % world.size == world.rank:
+                writer.add(key, tensor)
         writer.flush()
         outcomes = world.gather((writer.files, writer.problem))
         world.on_rank_0(lambda: self._complete(draft, target, progress, outcomes))
@@ -137,7 +117,7 @@ class Checkpoints:
             draft.mkdir(parents=True, exist_ok=True)
             manifest = asdict(_Manifest(CHECKPOINT_VERSION, progress, files))
             (draft / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
-            # No run can continue without it.
+            # A spare copy, because a run cannot be resumed without its run.json.
             if self._record.exists():
                 shutil.copyfile(self._record, draft / self._record.name)
             publish(draft, target)
@@ -153,7 +133,7 @@ class Checkpoints:
 
 
 class _Writer:
-    """Keeps a failure for later, because this rank must stay in the other ranks' collectives."""
+    """Remembers a write error instead of raising it, because this rank must still join the others' collectives."""
 
     def __init__(self, folder: Path, prefix: str) -> None:
         self._folder, self._prefix = folder, prefix
@@ -178,12 +158,6 @@ class _Writer:
             except OSError as error:
                 self.problem = error
         self._waiting, self._bytes = {}, 0
-
-
-def weights_are_finite(placement: Placement) -> bool:
-    """The same on all ranks, since each reads the whole of every master."""
-    checks = [zero.read_state(master, "weight").isfinite().all() for master, _ in placement.masters()]
-    return bool(torch.stack(checks).all())
 
 
 def _read_manifest(folder: Path) -> _Manifest | None:
