@@ -40,7 +40,7 @@ class Snapshot:
 
 
 def summary(chosen: np.ndarray, argmin: float | None) -> dict[str, float]:
-    """Of the winners' log-ratios. `argmin` is the generator's, where it has one."""
+    """Statistics of the chosen responses' log-ratios. `argmin` is where the generator has its minimum, if anywhere."""
     values = {
         "mean": chosen.mean(dtype=np.float64),
         "min": chosen.min(),
@@ -49,12 +49,12 @@ def summary(chosen: np.ndarray, argmin: float | None) -> dict[str, float]:
     values |= dict(zip(_QUANTILES, np.quantile(chosen, list(_QUANTILES.values())), strict=True))
     if argmin:
         values["share_below_argmin"] = (chosen < math.log(argmin) - NOISE_NATS).mean()
-    # A NaN is below nothing, which would pass for no displacement.
+    # Comparisons with NaN are false, so the shares would wrongly show no displacement.
     is_known = not np.isnan(chosen).any()
     return {name: float(value) if is_known else math.nan for name, value in values.items()}
 
 
 def monotone_counts(chosen_by_epoch: list[np.ndarray]) -> list[int]:
-    """The paper's Table 3: how many winners have fallen in every epoch through the first, the second, and so on."""
+    """The paper's Table 3: for each epoch, how many chosen responses have fallen in every epoch so far."""
     falls = np.diff(chosen_by_epoch, axis=0, prepend=0) < -NOISE_NATS
     return np.logical_and.accumulate(falls).sum(1).tolist()

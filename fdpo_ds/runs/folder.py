@@ -81,6 +81,11 @@ class RunFolder:
     def epoch_model(self, epoch: int) -> Path:
         return self.path / f"epoch-{epoch}"
 
+    @staticmethod
+    def epoch_of(model: Path) -> str:
+        """The epoch of a run's model folder: a number, or "final"."""
+        return model.resolve().name.removeprefix("epoch-")
+
     def saved_epochs(self) -> list[int]:
         return sorted(
             int(found[1]) for path in self.path.iterdir() if (found := re.fullmatch(r"epoch-(\d+)", path.name))
@@ -88,6 +93,9 @@ class RunFolder:
 
     def snapshots(self, role: str) -> Path:
         return self.logratios if role == "train" else self.logratios / role
+
+    def snapshot_files(self, role: str) -> list[Path]:
+        return sorted(self.snapshots(role).glob("*.parquet"))
 
     def partial_scores(self, step: int) -> Path:
         """Where the passes that follow a step keep what they have scored so far."""

@@ -1,4 +1,4 @@
-"""Telling from a run's metrics that it has collapsed."""
+"""Recognising a collapsed run from its metrics."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from fdpo_ds.common.errors import UserError
 
 ADVICE = "Start a run with a lower --learning_rate, and keep --max_grad_norm on."
 _SUSPECT_LOSS = 1e3
-"""A run starts at log 2. Under SquaredPO, though, one winner 13 nats down takes a batch's mean loss this high."""
+"""A run starts at log 2. Under SquaredPO, one chosen response 13 nats down takes a batch's mean loss this high."""
 _HOPELESS_LOSS = 1e9
 _LOWEST_NATS_A_TOKEN = -5
 """Each token of the chosen responses has then become 150 times less likely. Under DPO the loss can stay low."""
@@ -22,7 +22,7 @@ class Diverged(UserError):
 
 
 def symptom(metrics: Metrics, highest_loss: float = _SUSPECT_LOSS) -> str | None:
-    """What shows a collapse in one step's metrics."""
+    """The first sign of collapse in one step's metrics, if there is one."""
     for prefix, pairs in _PAIRS.items():
         loss, fall = metrics.get(f"{prefix}loss", 0), metrics.get(f"{prefix}logratios/chosen_per_token")
         if loss is None or not math.isfinite(loss):
@@ -35,7 +35,7 @@ def symptom(metrics: Metrics, highest_loss: float = _SUSPECT_LOSS) -> str | None
 
 
 def verdict(steps: Sequence[Metrics]) -> str | None:
-    """What follows the run's name in a warning, unless every step was healthy."""
+    """A warning that continues the words "This run", or None if every step was healthy."""
     found = {step["step"]: sign for step in steps if (sign := symptom(step))}
     if not found:
         return None
@@ -44,4 +44,4 @@ def verdict(steps: Sequence[Metrics]) -> str | None:
     ending = [step["step"] in found for step in steps[-_LAST_STEPS:]]
     if symptom(steps[-1], _HOPELESS_LOSS) or 2 * sum(ending) > len(ending):
         return f"has collapsed: {signs}. Do not use its model. {ADVICE}"
-    return f"has shown signs of collapse: {signs}. Check its curves and its lowest winners."
+    return f"has shown signs of collapse: {signs}. Check its curves and its most displaced pairs."

@@ -1,4 +1,4 @@
-"""All that MLflow gets of a run is copied from the run's folder, so it can always catch up."""
+"""Copies a run's folder into MLflow. The folder is the only source, so MLflow can always catch up."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ _STATUSES: dict[Any, str] = {None: "FINISHED", Stopped: "SCHEDULED", KeyboardInt
 _PUSH_SECONDS = 5
 _PATIENCE_SECONDS = 90
 _LAST_TRIES = 3
-"""At a run's end. A single one could fail by chance, such as on a connection that has gone idle."""
+"""Attempts at a run's end. A single one could fail by chance, for example on a connection that has gone idle."""
 _STEPS_A_REQUEST = 10
 """A request takes 1,000 metrics and is stored whole or not at all, so no step is split between two."""
 
@@ -84,7 +84,7 @@ class Mirror(Observer):
         changed = [file for file in self._artifacts() if self._uploaded.get(file) != file.stat().st_mtime_ns]
         if changed or status != "RUNNING":
             self._push_record(self.folder.read_record())
-            # The metrics file changes all the time, so it only travels with the others.
+            # The metrics file changes all the time, so it is uploaded only when another file is.
             for file in [*changed, *filter(Path.exists, [self.folder.metrics])]:
                 stamp, subfolder = file.stat().st_mtime_ns, file.parent.relative_to(self.folder.path)
                 # A copy, because a file that grows while it is sent outruns the request's stated length.
@@ -139,7 +139,7 @@ class Mirror(Observer):
     def _push_record(self, record: Record) -> None:
         """A param cannot change, so each keeps its first value. run.json has the latest."""
         settings, facts = record.settings, record.facts
-        # As a setting, world_size is a dry run's. The fact of that name comes later.
+        # The setting world_size is only for dry runs. The real number is the fact of that name.
         values = (
             settings
             | {"world_size": None}
@@ -184,7 +184,7 @@ def _push_results(client: Any, run_id: str, folder: RunFolder, steps: Collection
 
 
 def send_results(folder: RunFolder, step: int | None) -> None:
-    """One model's evaluations, to its training run. They are safe in the folder, so a failure is only a warning."""
+    """Sends one model's evaluations to its training run. They are safe in the folder, so a failure only warns."""
     way_out = f"Set MLFLOW_TRACKING_URI as for the training, then `fdpo sync {folder.path}` sends it."
     if (file := database()) and not file.exists():
         log.warning("There is no %s here to log this result to. %s", file, way_out)

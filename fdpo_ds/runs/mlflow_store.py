@@ -59,12 +59,12 @@ def connect() -> Any:
     with FileLock(f"{file}.lock"):
         if _is_half_made(file):
             aside = file.rename(unused_path(file.with_name(f"{file.name}.unfinished")))
-            log.info("The making of %s was interrupted, so it is made again. What there was is in %s.", file, aside)
+            log.info("Creating %s was interrupted, so it is created again. The incomplete file is now %s.", file, aside)
         return MlflowClient(_uri())
 
 
 def _is_half_made(file: Path) -> bool:
-    """MLflow cannot take up its migrations in the middle of one. It adds the default experiment after the last."""
+    """MLflow cannot resume an interrupted migration. It adds the default experiment only after the last one."""
     if not file.exists():
         return False
     # Whatever else is wrong with the file, MLflow will say.
@@ -98,7 +98,7 @@ def ensure_parent(run_id: str | None, folder: Path) -> str:
 
 
 def _ensure(run_id: str | None, name: str, tags: dict[str, str]) -> str:
-    """This run's id, or a new run's if there is none, or this store does not know it, or it was deleted."""
+    """Returns `run_id` if that run is still in the store, and otherwise creates a new run."""
     if run_id:
         try:
             if connect().get_run(run_id).info.lifecycle_stage == "active":

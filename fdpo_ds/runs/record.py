@@ -37,7 +37,7 @@ class _Settings(_Strict):
     run_name: str | None
 
 
-class _Facts(_Strict):
+class Facts(_Strict):
     world_size: PositiveInt
     dtype: str
     total_steps: PositiveInt
@@ -48,6 +48,7 @@ class _Facts(_Strict):
     train_pairs: PositiveInt
     train_fingerprint: str
     train_prompt_format: str
+    validation_fingerprint: str | None = None
 
 
 class _Identity(_Strict):
@@ -66,7 +67,7 @@ class Record(_Strict):
     format: int
     identity: Annotated[dict[str, Any], _checked_as(_Identity)]
     settings: Annotated[dict[str, Any], _checked_as(_Settings)]
-    facts: Annotated[dict[str, Any], _checked_as(_Facts, may_be_empty=True)]
+    facts: Annotated[dict[str, Any], _checked_as(Facts, may_be_empty=True)]
     """Empty until training starts."""
     versions: dict[str, str]
     mlflow_run_id: str | None
@@ -88,6 +89,16 @@ class Record(_Strict):
     def has(self, key: str) -> bool:
         """Whether the file states it. Records of the first release lack `given`, `rows` and `template_dates`."""
         return key in self.model_fields_set
+
+    @property
+    def measured(self) -> Facts:
+        """The facts as attributes. They exist once training has started."""
+        return Facts.model_validate(self.facts)
+
+    @property
+    def tracks_sample(self) -> bool:
+        """Whether the snapshots hold only a sample of the training pairs."""
+        return self.identity["track_pairs"] is not None
 
     @property
     def total_steps(self) -> int:

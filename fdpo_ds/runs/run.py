@@ -16,6 +16,7 @@ from fdpo_ds.runs.results import Result
 @dataclass(frozen=True, eq=False)
 class Run:
     name: str
+    record: Record
     settings: dict[str, Any]
     identity: dict[str, Any]
     facts: dict[str, Any]
@@ -39,6 +40,7 @@ class Run:
         try:
             return cls(
                 name or record.settings["run_name"] or path.resolve().name,
+                record,
                 record.settings,
                 record.identity,
                 record.facts,
@@ -58,7 +60,7 @@ class Run:
 
 def _snapshots(folder: RunFolder, record: Record) -> list[Snapshot]:
     by_step, pairs = {}, record.identity["track_pairs"] or record.facts.get("train_pairs")
-    for file in folder.snapshots("train").glob("*.parquet"):
+    for file in folder.snapshot_files("train"):
         snapshot = Snapshot.read(file)
         if len(snapshot.chosen) != pairs:
             raise DamagedError(f"{file} holds {len(snapshot.chosen)} pairs, and the run tracks {pairs}.")

@@ -7,7 +7,7 @@ from fdpo_ds.common.schema import POSITIONAL, Effect, Settings
 
 
 def _all_if_null(value: object) -> object:
-    """Stored settings and printed recipes say it so."""
+    """Earlier releases stored and printed null for all pairs."""
     return "all" if value is None else value
 
 

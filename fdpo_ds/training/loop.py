@@ -1,7 +1,6 @@
 """The training loop."""
 
 import gc
-import logging
 import math
 import time
 from collections.abc import Iterator
@@ -16,18 +15,16 @@ import torch
 from fdpo_ds.common.cluster import Stopped, StopSignal
 from fdpo_ds.data.planning import epoch_batches
 from fdpo_ds.engine.engine import PreferenceEngine
+from fdpo_ds.engine.state import weights_are_finite
 from fdpo_ds.runs import health
 from fdpo_ds.runs.folder import RunFolder
-from fdpo_ds.runs.health import ADVICE, Diverged
 from fdpo_ds.runs.observer import Observer
 from fdpo_ds.runs.record import Record
-from fdpo_ds.training.checkpoints import Checkpoints, Progress, weights_are_finite
+from fdpo_ds.training.checkpoints import Checkpoints, Progress
 from fdpo_ds.training.job import Job
 from fdpo_ds.training.model_card import model_card
 from fdpo_ds.training.reference import ScoredPairs
 from fdpo_ds.training.tracker import Tracker, chosen_per_token
-
-log = logging.getLogger(__name__)
 
 MOST_NONFINITE_IN_A_ROW = 3
 
@@ -50,11 +47,11 @@ class Loop:
         self._recorded_step, self._saved_step, self._saved_at = recorded_step, self.progress.step, time.monotonic()
         for observer in self.observers:
             observer.on_start(self.progress.step)
-        # A full collection would walk a million long-lived objects, in mid-step, with the GPU waiting.
+        # Otherwise the garbage collector would walk a million long-lived objects in mid-step, while the GPU waits.
         gc.freeze()
         try:
             self._take_steps()
-        except Diverged as error:
+        except health.Diverged as error:
             self._end(failure=str(error))
             raise
         self._end()
@@ -140,7 +137,7 @@ class Loop:
     def _give_up(self, reason: str) -> NoReturn:
         if self._recorded_step < self.progress.step:
             self._report(self.progress.metrics)
-        raise Diverged(f"{reason} {ADVICE}")
+        raise health.Diverged(f"{reason} {health.ADVICE}")
 
     def _finish_step(self) -> None:
         """The metrics are reported last: on resume, their line means that the step's other files are complete."""

@@ -108,7 +108,7 @@ class Tracker:
                 self._keep_lowest(self._folder.most_displaced, {"step": np.full(len(chosen), step)} | snapshot.columns)
         results = summary(chosen, self.argmin)
         if snapshot.ends_epoch:
-            with _dispensable("the count of winners that keep falling"):
+            with _dispensable("the count of chosen responses that keep falling"):
                 counts = monotone_counts(self._chosen_by_epoch(role, snapshot))
                 results |= {"down_after_epoch_1": counts[0], "monotone_count": counts[-1]}
                 if counts[0] and len(counts) > 1:
@@ -125,12 +125,12 @@ class Tracker:
         return [*chosen, latest.chosen]
 
     def _sum_up_steps(self, step: int) -> dict[str, float]:
-        """Over this epoch's pairs, each as the step that trained on it found it."""
+        """Statistics of this epoch's pairs, each measured in the step that trained on it."""
         columns = self._step_logratios.after((step - 1) // self._job.steps_per_epoch * self._job.steps_per_epoch)
         if not columns or not (is_finite := np.isfinite(columns["chosen_logratio"])).any():
             return {}
         if self._sample_size:
-            # The sample has only a few of the lowest.
+            # The snapshots' sample misses most of the lowest pairs.
             self._keep_lowest(self._folder.most_displaced_in_steps, columns)
         return summary(columns["chosen_logratio"][is_finite], self.argmin) | {"pairs": int(is_finite.sum())}
 

@@ -111,7 +111,7 @@ def test_no_side_record_keeps_the_model_from_being_saved(common, capsys):
     assert [step["step"] for step in steps] == [1, 3, 4, 5, 6]
     assert "displacement/train/monotone_count" not in steps[-1]
     pd.testing.assert_frame_equal(*(pd.read_parquet(f"{run}/logratios/epoch-2.parquet") for run in ("out", "whole")))
-    assert "goes on without the count of winners that keep falling: Cannot read" in capsys.readouterr().out
+    assert "goes on without the count of chosen responses that keep falling: Cannot read" in capsys.readouterr().out
 
 
 def test_metrics_that_an_editor_saved_are_read_whole(common):

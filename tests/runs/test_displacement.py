@@ -126,7 +126,7 @@ def test_an_untrained_policy_is_not_displaced(common, capsys):
         step[f"displacement/train/{name}"] for name in ("share_below_0", "share_below_argmin", "down_after_epoch_1")
     ] == [0] * 3
     output = capsys.readouterr().out
-    assert "Displacement: 0% of the training winners" in output
+    assert "Displacement: 0% of the chosen training responses" in output
     assert "Report: out/report/report.html" in output
 
 
