@@ -56,6 +56,8 @@ def install(device, processors):
     properties = SimpleNamespace(
         name="Pretend H100", major=9, minor=0, total_memory=total, multi_processor_count=processors
     )
+    # transformers chooses the kernel for a mixture of experts by the memory's speed.
+    vars(properties).update(memory_clock_rate=2_619_000, memory_bus_width=5120, L2_cache_size=50 * 2**20)
     vars(torch.cuda).update(
         dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), _returning(True)),
         **dict.fromkeys(("init", "_lazy_init", "_lazy_call", "empty_cache"), _returning(None)),
