@@ -45,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
 def count(arguments: argparse.Namespace) -> dict[str, Any]:
     # The checks compare values, and a count has none.
     selection.probe = lambda *_: None
-    engine_module.confirm_kernels = lambda *_: None
+    engine_module.confirm_kernels = lambda placement, _: placement.scorer.kernels
     workload = WORKLOADS[arguments.workload]
     workload = workload.with_layers(arguments.layers) if arguments.layers else workload
     pairs = workload.pairs(6 * PAIRS_A_STEP)

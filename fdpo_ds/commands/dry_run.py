@@ -1,12 +1,11 @@
 """`fdpo train --dry_run`: everything that can be checked and counted on a login node."""
 
-import numpy as np
 import yaml
 
 from fdpo_ds.common.errors import UserError
-from fdpo_ds.model.loading import meta_model
+from fdpo_ds.engine.plan import AssumedHardware
 from fdpo_ds.training.continuing import check_continuable
-from fdpo_ds.training.estimate import Hardware, estimate_memory
+from fdpo_ds.training.estimate import estimate_memory
 from fdpo_ds.training.identity import run_folder
 from fdpo_ds.training.job import prepare_job
 from fdpo_ds.training.settings import TrainSettings
@@ -19,24 +18,24 @@ def dry_run(settings: TrainSettings) -> None:
     folder.check_usable()
     job = prepare_job(settings, settings.world_size, folder)
     check_continuable(folder, job)
-    # Which pairs the CHES filter drops is not known yet, but how many is.
-    job = job.keeping(np.arange(job.pairs_after_ches_filter), "")
+    job = job.sized_as_filtered
     settings, pairs = job.settings, job.splits["train"]
     for files in (job.policy, job.reference):
         files.check_weights()
-    hardware = Hardware(settings.world_size, int(settings.gpu_memory_gb * _GIB))
-    estimate = estimate_memory(meta_model(job.policy, settings), pairs, settings, job.file, hardware)
-    tokens = int(np.sum(pairs.lengths))
+    hardware = AssumedHardware(settings.world_size, int(settings.gpu_memory_gb * _GIB))
+    estimate = estimate_memory(job, hardware)
+    facts, tokens = estimate.plan.facts(), int(pairs.lengths.sum())
     print(
         f"\n{yaml.safe_dump(settings.model_dump(mode='json') | {'output_dir': str(folder.path)}, sort_keys=False)}\n"
         f"Steps:  {job.total_steps:,}, {job.steps_per_epoch:,} an epoch\n"
         f"Tokens: {round(tokens * job.total_steps / job.steps_per_epoch):,}, {tokens:,} an epoch, "
-        f"of which {int(np.sum(pairs.lengths[:, 1:])):,} are scored\n"
+        f"of which {int(pairs.lengths[:, 1:].sum()):,} are scored\n"
         f"Memory: about {estimate.total / _GIB:.1f} GiB on each of {hardware.size} GPUs "
         f"of {settings.gpu_memory_gb:g} GiB: "
-        f"{estimate.weights / _GIB:.1f} for weights ({'gathered' if estimate.gathers else 'sharded'}), "
+        f"{estimate.weights / _GIB:.1f} for weights ({facts['weight_placement']}), "
         f"{estimate.optimizer / _GIB:.1f} for the optimizer, {estimate.activations / _GIB:.1f} for activations\n"
-        f"Packs:  up to {estimate.budget:,} tokens, with up to {estimate.checkpointed_layers} layers recomputed"
+        f"Packs:  up to {facts['max_tokens_per_pack']:,} tokens, with up to {estimate.checkpointed_layers} layers "
+        f"recomputed, on the {facts['scoring_path']} path in {facts['dtype']}"
     )
     if estimate.total > hardware.memory:
         raise UserError(

@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 
 
 def merge(settings: MergeSettings) -> None:
-    settings.require("model_name_or_path")
     refuse_to_overwrite(settings.output_dir)
     files = find_model(settings.model_name_or_path or "", settings)
     if files.adapter is None:

@@ -1,1 +1,1 @@
-"""The DeepSpeed wrapper, the reference pass and the training loop. The only user of deepspeed."""
+"""The DeepSpeed plugin: it plans how a model runs, places its weights, scores pairs and takes optimizer steps."""

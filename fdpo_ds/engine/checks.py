@@ -18,9 +18,8 @@ from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine import zero
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.placement import Placement
-from fdpo_ds.engine.settings import MemorySettings
 from fdpo_ds.model.agreement import LOGPS, Outcome, Yardstick, sample_pairs, short_windows
-from fdpo_ds.model.families import causal_lm, context_limit, is_quantized
+from fdpo_ds.model.families import causal_lm, context_limit
 from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.overrides import Override
 from fdpo_ds.model.selection import confirm
@@ -40,40 +39,26 @@ def check_deepspeed_file(file: DeepSpeedFile) -> None:
         raise UserError(f"{file.name} has a value that DeepSpeed cannot use: {first_line(error)}") from None
 
 
-def check_quantization(model: Any, settings: MemorySettings, file: DeepSpeedFile) -> None:
-    if not is_quantized(model):
-        return
-    if settings.weight_placement == "sharded" or (file.stage == 3 and file.offloads("param")):
-        raise UserError(
-            "4-bit weights cannot be sharded or offloaded: each GPU holds all of them. "
-            "Use ds_configs/zero3.json or zero2.json, without --weight_placement sharded."
-        )
-    if not hasattr(model, "peft_config") and any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError("4-bit weights can only be trained through LoRA. Set --lora_r above 0.")
-
-
 def check_lengths(model: Any, pairs: Pairs) -> None:
-    config = causal_lm(model).config
     longest = int((pairs.lengths[:, 0] + pairs.lengths[:, 1:].max(1)).max())
-    if longest > (limit := context_limit(config) or longest):
+    if longest > (limit := context_limit(causal_lm(model).config) or longest):
         raise UserError(
             f"A sequence has {longest} tokens, and the model scores at most {limit}. Set --max_length {limit}."
         )
 
 
 def check_vocabulary(model: Any, pairs: Pairs) -> None:
-    config = causal_lm(model).config
-    if (largest := int(pairs.tokens.max())) >= (vocabulary := config.get_text_config().vocab_size):
+    if (largest := int(pairs.tokens.max())) >= (vocabulary := causal_lm(model).config.get_text_config().vocab_size):
         raise UserError(
             f"The data holds token {largest}, and the model has only {vocabulary}. Use the model's own tokenizer."
         )
 
 
-def confirm_kernels(placement: Placement, pairs: Pairs) -> None:
-    """Leaves the scorer with the pieces that give the model's own log-probs and, if it trains, gradients."""
+def confirm_kernels(placement: Placement, pairs: Pairs) -> Kernels:
+    """The start-up check. The scorer keeps the pieces that reproduce the model's own log-probs and gradients."""
     scorer, world = placement.scorer, placement.setup.world
     if not (chosen := scorer.kernels).is_packed:
-        return
+        return chosen
     sample = sample_pairs(scorer.model, [ids for position in range(min(4, len(pairs))) for ids in pairs.ids(position)])
     with torch.inference_mode(False), _with_live_adapters(scorer.model), placement.matmul_context():
         pack = build_pack(sample, world.device)
@@ -91,6 +76,7 @@ def confirm_kernels(placement: Placement, pairs: Pairs) -> None:
             return next(filter(None, (objection_of() for objection_of in trials)), None)
 
         scorer.use(confirm(chosen, objection))
+    return scorer.kernels
 
 
 @contextmanager

@@ -190,6 +190,8 @@ class DeepSpeedFile:
         config = {key: copy.deepcopy(value) for key, value in self.values.items() if key not in _OWNED_SECTIONS}
         zero = config.setdefault("zero_optimization", {})
         zero["stage"] = stage
+        # Otherwise ZeRO-3 replaces F.linear for the whole process, with one that rounds a bias differently.
+        zero["memory_efficient_linear"] = False
         # DeepSpeed allocates the whole bucket, 2 GB by default, even for a small adapter.
         zero["reduce_bucket_size"] = max(1, min(int(zero.get("reduce_bucket_size", 5e7)), trainable))
         if stage == 3:

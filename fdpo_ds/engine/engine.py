@@ -1,7 +1,8 @@
 """The plugin: a model and a DeepSpeed config in, scoring and training steps out."""
 
-import logging
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +15,25 @@ from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.pack import Pack, build_pack, to_device
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.planning import scoring_rounds
-from fdpo_ds.engine import memory, zero
-from fdpo_ds.engine.checks import (
-    check_deepspeed_file,
-    check_lengths,
-    check_quantization,
-    check_vocabulary,
-    confirm_kernels,
-)
+from fdpo_ds.engine import memory
+from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths, check_vocabulary, confirm_kernels
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.export import export_model
 from fdpo_ds.engine.fitting import fit_memory
 from fdpo_ds.engine.gathered import Gathered
-from fdpo_ds.engine.placement import Placement, Setup, should_gather
+from fdpo_ds.engine.placement import Placement, Setup
+from fdpo_ds.engine.plan import make_plan
 from fdpo_ds.engine.settings import EngineSettings
-from fdpo_ds.engine.sharded import Sharded
+from fdpo_ds.engine.sharded import Sharded, sharded_loading
 from fdpo_ds.engine.world import World
-from fdpo_ds.model.families import is_quantized, obstacle_to_packing
-from fdpo_ds.model.footprint import Footprint
+from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.hub_kernels import remove_foreign_kernels
 from fdpo_ds.model.kernels import Kernels
+from fdpo_ds.model.loading import load_model
 from fdpo_ds.model.scorer import Scorer, pair_ches, pair_logps
-from fdpo_ds.model.selection import choose_kernels
+from fdpo_ds.model.settings import LoraSettings
 from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
-
-log = logging.getLogger(__name__)
 
 
 class PreferenceEngine:
@@ -51,35 +45,20 @@ class PreferenceEngine:
     def __init__(
         self,
         model: Any,
-        config: Path | str | Mapping[str, Any] | DeepSpeedFile | None = None,
+        config: Path | str | Mapping[str, Any] | Setup | None = None,
         *,
         total_steps: int | None = None,
         **settings: Any,
     ) -> None:
-        self.model, self.world = model, World.join()
-        file = DeepSpeedFile.read(config)
-        check_deepspeed_file(file)
-        self.settings = file.reconcile(EngineSettings.parse(settings), self.world.size)
-        self._size = Footprint.of(model)
-        if self._size.trainable:
-            file.check_clipping(EngineSettings.parse(settings))
-            self.settings = _with_usable_schedule(self.settings, file, total_steps)
+        """The commands pass a `Setup` in place of all other arguments, since they plan before the model loads."""
+        setup = config if isinstance(config, Setup) else _setup_for(model, config, total_steps, settings)
+        self.model, self.world, self.settings = model, setup.world, setup.settings
+        self.plan = setup.plan
+        """How the model runs. `check` may take kernels out of it, and `fit_memory` adds the budget."""
         self.objective = Objective(self.settings)
-        dtype = self.world.dtype(self.settings.dtype)
-        obstacle = obstacle_to_packing(model)
-        if obstacle and self.settings.scoring_path == "auto":
-            log.warning("Scoring on the plain path, which is exact and slower: %s.", obstacle)
         remove_foreign_kernels(model)
-        kernels = choose_kernels(model, self.world.device, dtype, self.settings, self.world.first_problem)
-        scorer = Scorer(model, dtype, kernels)
-        check_quantization(model, self.settings, file)
-        must_be_whole = is_quantized(model) or (file.stage < 3 and not self._size.trainable)
-        gathers = not zero.is_sharded(model) and (
-            must_be_whole or should_gather(self.settings, file, self._size, dtype, self.world)
-        )
-        setup = Setup(self.world, file, self.settings, self._size, total_steps)
-        self.placement: Placement = Gathered(scorer, setup) if gathers else Sharded(scorer, setup)
-        self.memory_plan: memory.MemoryPlan | None = None
+        scorer = Scorer(model, self.plan.dtype, self.plan.kernels)
+        self.placement: Placement = Gathered(scorer, setup) if self.plan.gathers else Sharded(scorer, setup)
         self.last_logps: Tensor | None = None
         """The [pairs, 2] log-probs of the last training step, from before its update."""
         self._is_checked = False
@@ -87,7 +66,7 @@ class PreferenceEngine:
     @property
     def kernels(self) -> Kernels:
         """Final once `check` has run."""
-        return self.placement.scorer.kernels
+        return self.plan.kernels
 
     def score(self, pairs: Pairs, progress: str | None = None) -> Tensor:
         """[pairs, 2] float32 log-probs on the CPU: chosen, then rejected. `progress` labels a progress bar."""
@@ -101,10 +80,15 @@ class PreferenceEngine:
         return results[0], results[1]
 
     def score_into(self, results: Tensor, pairs: Pairs, progress: str | None = None) -> Iterator[None]:
-        """Fills in what is NaN of [log-probs or CHES, pairs, 2], pausing after each round of a few packs."""
+        """Scores the pairs that are NaN in `results`, which is [2, pairs, 2]: log-probs, then CHES.
+
+        It yields after each round of a few packs, so that the caller can save what is done.
+        """
         self._begin(pairs, dropout=False)
-        world, is_packed = self.world, self.placement.scorer.is_packed
-        budget = memory.scoring_budget(self.settings, world.device.type, self._size, world.free_memory(), is_packed)
+        world, size = self.world, self.placement.footprint
+        budget = memory.scoring_budget(
+            self.settings, world.device.type, size, world.free_memory(), self.kernels.is_packed
+        )
         with tqdm(
             desc=progress, total=len(pairs), unit=" pairs", disable=not progress or world.rank > 0, leave=False
         ) as bar:
@@ -139,7 +123,7 @@ class PreferenceEngine:
         If `grad_norm` is not finite, nothing was applied.
         """
         ref_logps = _checked_reference(pairs, ref_logps)
-        plan = self.memory_plan or self.fit_memory(pairs)
+        plan = self.plan.memory or self.fit_memory(pairs)
         self._begin(pairs, dropout=True)
         learning_rate = self._next_learning_rate()
         device = self.world.device
@@ -163,28 +147,23 @@ class PreferenceEngine:
 
     def fit_memory(self, pairs: Pairs) -> memory.MemoryPlan:
         """Fits the token budget to the device and, on a GPU, tries the worst pack that `pairs` can make."""
-        if not self._size.trainable:
+        if not self.placement.footprint.trainable:
             raise UserError("The model has no trainable parameters.")
         self._begin(pairs, dropout=True)
-        self.memory_plan = fit_memory(self.placement, pairs)
+        fitted = fit_memory(self.placement, pairs)
+        self.plan = replace(self.plan, memory=fitted)
         # The worst pack may be far larger than any that the run will see.
         self.world.reset_peak_memory()
-        return self.memory_plan
+        return fitted
 
     def facts(self) -> dict[str, Any]:
         """What was chosen for this model and device."""
-        scorer, device = self.placement.scorer, self.world.device
-        return {
+        device = self.world.device
+        return self.plan.facts() | {
             "world_size": self.world.size,
             "zero_stage": self.placement.deepspeed and self.placement.deepspeed.zero_optimization_stage(),
-            "dtype": str(scorer.dtype).removeprefix("torch."),
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            "weight_placement": type(self.placement).__name__.lower(),
-            "scoring_path": "packed" if scorer.is_packed else "plain",
-            "attention": self.kernels.attention if scorer.is_packed else "the model's own",
-            "kernels": " ".join(self.kernels.names) or "none",
-            "max_tokens_per_pack": self.memory_plan and self.memory_plan.budget,
-            "trainable_parameters": self._size.trainable,
+            "trainable_parameters": self.placement.footprint.trainable,
         }
 
     def save(self, folder: Path | str, tokenizer: Any = None, card: str | None = None) -> None:
@@ -203,7 +182,7 @@ class PreferenceEngine:
         if not self._is_checked:
             check_vocabulary(self.model, pairs)
             self.placement.scorer.set_dropout(False)
-            confirm_kernels(self.placement, pairs)
+            self.plan = replace(self.plan, kernels=confirm_kernels(self.placement, pairs))
             self._is_checked = True
 
     def _begin(self, pairs: Pairs, dropout: bool) -> None:
@@ -221,11 +200,29 @@ class PreferenceEngine:
         return rate
 
     def _packs(self, pairs: Pairs, budget: int) -> Iterator[tuple[np.ndarray, Pack]]:
-        """This rank's packs, with their positions in `pairs`. A filler that keeps the rank in step has none."""
-        for positions in self.placement.plan(pairs, self.world.size, budget)[self.world.rank]:
+        """This rank's packs, with their positions in `pairs`. A dummy pack has no positions."""
+        for positions in self.placement.plan_packs(pairs, self.world.size, budget)[self.world.rank]:
             if positions or self.placement.in_lockstep:
                 pack = build_pack(pairs[positions], self.world.device) if positions else self.placement.filler()
                 yield np.array(positions, np.int64), pack
+
+
+def start_engine(files: ModelFiles, setup: Setup, lora: LoraSettings | None = None, seed: int = 0) -> PreferenceEngine:
+    """Loads a model as planned, so that no rank holds more than fits. Without `lora`, the engine only scores."""
+    with nullcontext() if setup.plan.gathers else sharded_loading(setup.file, setup.plan.dtype):
+        model = load_model(files, setup.plan.dtype, lora, seed, setup.world.device)
+    return PreferenceEngine(model, setup)
+
+
+def _setup_for(model: Any, config: Any, total_steps: int | None, given: dict[str, Any]) -> Setup:
+    """For a model that the caller has loaded."""
+    world, file, own = World.join(), DeepSpeedFile.read(config), EngineSettings.parse(given)
+    check_deepspeed_file(file)
+    settings = file.reconcile(own, world.size)
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        file.check_clipping(own)
+        settings = _with_usable_schedule(settings, file, total_steps)
+    return Setup(world, file, settings, make_plan(model, settings, file, world), total_steps)
 
 
 def _with_usable_schedule(settings: EngineSettings, file: DeepSpeedFile, total_steps: int | None) -> EngineSettings:
@@ -244,5 +241,7 @@ def token_counts(pairs: Pairs) -> Tensor:
 
 def _checked_reference(pairs: Pairs, ref_logps: Tensor) -> Tensor:
     if tuple(ref_logps.shape) != (len(pairs), 2):
-        raise UserError(f"ref_logps must have shape ({len(pairs)}, 2), one line a pair, not {tuple(ref_logps.shape)}.")
+        raise UserError(
+            f"ref_logps must have shape ({len(pairs)}, 2), one row for each pair, not {tuple(ref_logps.shape)}."
+        )
     return ref_logps.detach().to("cpu", torch.float32)

@@ -16,7 +16,7 @@ _TRIES = 8
 
 
 def fit_memory(placement: Placement, pairs: Pairs) -> MemoryPlan:
-    world, size = placement.setup.world, placement.setup.footprint
+    world, size = placement.setup.world, placement.footprint
     longest = pairs.lengths[pairs.lengths.sum(1).argmax()].tolist()
     short = np.minimum(_PROBE_LENGTHS, longest).tolist()
     probe = build_pack(made_up_pairs(short, 0), world.device)
@@ -61,7 +61,7 @@ def _fits(placement: Placement, plan: MemoryPlan, longest: list[int], short: lis
         _ballast = torch.empty(placement.bytes_to_come, dtype=torch.uint8, device=world.device)
         for lengths in (longest, short):
             pairs = made_up_pairs(lengths, plan.budget)
-            pack = build_pack(pairs[max(placement.plan(pairs, 1, plan.budget)[0], key=len)], world.device)
+            pack = build_pack(pairs[max(placement.plan_packs(pairs, 1, plan.budget)[0], key=len)], world.device)
             _rehearse(placement, pack, plan.checkpointed_layers(placement.size_of(pack)))
     except torch.OutOfMemoryError:
         if placement.in_lockstep:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import deepspeed
 import torch
@@ -16,49 +16,23 @@ from fdpo_ds.data.planning import Plan, plan_packs
 from fdpo_ds.engine import zero
 from fdpo_ds.engine.ds_config import DeepSpeedFile, warmup_steps
 from fdpo_ds.engine.memory import made_up_pairs
-from fdpo_ds.engine.settings import EngineSettings, MemorySettings
+from fdpo_ds.engine.plan import ExecutionPlan
+from fdpo_ds.engine.settings import EngineSettings
 from fdpo_ds.engine.world import World
 from fdpo_ds.model.cpu_bfloat16 import fast_matmuls
 from fdpo_ds.model.footprint import Footprint, whole_ndim
 from fdpo_ds.model.scorer import Scored, Scorer
 
-OPTIMIZER_BYTES = 16
-"""Per trainable weight, over all ranks: the float32 master, its gradient and Adam's two moments."""
-_GATHERED_BYTES = 24
-"""Per trainable weight, on each rank: the step's gradient, and DeepSpeed's copies while it reduces and clips it."""
-
-
-class Ranks(Protocol):
-    @property
-    def size(self) -> int: ...
-
-    def free_memory(self) -> int: ...
-
-
-def should_gather(
-    settings: MemorySettings, file: DeepSpeedFile, size: Footprint, dtype: torch.dtype, world: Ranks
-) -> bool:
-    """Gathers if that takes at most half of the memory which sharding would leave for activations."""
-    if settings.weight_placement != "auto":
-        return settings.weight_placement == "gathered"
-    if file.stage == 3 and file.offloads("param"):
-        return False
-    shards = world.size if file.stage == 3 else 1
-    if shards > 1 and size.weights > file.get("zero_optimization.stage3_max_live_parameters", size.weights):
-        return False
-    weights = size.weights * dtype.itemsize
-    optimizer = 0 if file.offloads("optimizer") else size.trainable * OPTIMIZER_BYTES / world.size
-    extra = weights * (1 - 1 / shards) + size.trainable * _GATHERED_BYTES
-    return extra <= max(0, (world.free_memory() - weights / shards - optimizer) / 2)
-
 
 @dataclass(frozen=True)
 class Setup:
+    """All that an engine needs besides its model. The settings are already reconciled with the file."""
+
     world: World
     file: DeepSpeedFile
     settings: EngineSettings
-    footprint: Footprint
-    total_steps: int | None
+    plan: ExecutionPlan
+    total_steps: int | None = None
 
 
 class Placement(ABC):
@@ -66,18 +40,17 @@ class Placement(ABC):
 
     deepspeed: Any = None
     in_lockstep: bool
-    """Every pack involves collectives, so all ranks must run equally many."""
+    """Whether every pack involves collectives, so that all ranks must run the same number of packs."""
 
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
-        self.scorer, self.setup = scorer, setup
+        self.scorer, self.setup, self.footprint = scorer, setup, Footprint.of(scorer.model)
 
     @property
     def bytes_to_come(self) -> int:
         """Device memory not yet taken: Adam's moments appear at the first step, and gradients with each pack."""
-        setup = self.setup
-        moments = 0 if setup.file.offloads("optimizer") else 8 / setup.world.size
+        moments = 0 if self.setup.file.offloads("optimizer") else 8 / self.setup.world.size
         gradients = 0 if self.in_lockstep else 2 * self.scorer.dtype.itemsize
-        return int(setup.footprint.trainable * (moments + gradients))
+        return int(self.footprint.trainable * (moments + gradients))
 
     @abstractmethod
     def forward(self, pack: Pack, **options: Any) -> Scored: ...
@@ -93,18 +66,18 @@ class Placement(ABC):
         """To be entered around forward and backward passes."""
         return fast_matmuls(self.setup.world.device, self.scorer.dtype)
 
-    def plan(self, pairs: Pairs, ranks: int, budget: int) -> Plan:
-        return plan_packs(pairs, ranks, budget, self.setup.footprint.cost, is_padded=not self.scorer.is_packed)
+    def plan_packs(self, pairs: Pairs, ranks: int, budget: int) -> Plan:
+        return plan_packs(pairs, ranks, budget, self.footprint.cost, is_padded=not self.scorer.is_packed)
 
     def size_of(self, pack: Pack) -> int:
         return pack.size(is_padded=not self.scorer.is_packed)
 
     def filler(self) -> Pack:
-        """The least work that keeps a rank in the others' collectives."""
+        """A dummy pack, which a rank with no work runs so that it joins each of ZeRO's collectives."""
         return build_pack(made_up_pairs([2, 2, 2], 0), self.setup.world.device)
 
     def step_in_place(self) -> None:
-        """A step that changes no weight."""
+        """Takes a step that changes no weight. It makes the optimizer allocate its state, for a checkpoint to fill."""
         for group in self.deepspeed.basic_optimizer.param_groups:
             group["lr"] = 0.0
         with self.matmul_context():
@@ -124,13 +97,8 @@ class Placement(ABC):
     def _start_deepspeed(
         self, module: nn.Module, groups: dict[float, list[nn.Parameter]], stage: int, is_bf16: bool
     ) -> None:
-        """`groups` has the trainable parameters by weight decay. With none, the engine only scores."""
-        file, settings, size, total_steps = (
-            self.setup.file,
-            self.setup.settings,
-            self.setup.footprint,
-            self.setup.total_steps,
-        )
+        """`groups` maps a weight decay to its trainable parameters. If it is empty, the engine only scores."""
+        file, settings, size, total_steps = self.setup.file, self.setup.settings, self.footprint, self.setup.total_steps
         config = file.completed(
             stage, is_bf16=is_bf16, hidden=size.hidden, trainable=size.trainable, clip=settings.max_grad_norm
         )
@@ -146,9 +114,8 @@ class Placement(ABC):
             if own_schedule := file.scheduler(settings, total_steps):
                 config["scheduler"] = own_schedule
             else:
-                kind = (
-                    "constant_with_warmup" if settings.lr_scheduler_type == "constant" else settings.lr_scheduler_type
-                )
+                # transformers' "constant" would ignore the warm-up.
+                kind = {"constant": "constant_with_warmup"}.get(settings.lr_scheduler_type, settings.lr_scheduler_type)
                 schedule = get_scheduler(kind, optimizer, warmup_steps(settings, total_steps), total_steps)
         self.deepspeed, *_ = deepspeed.initialize(
             model=module, optimizer=optimizer, lr_scheduler=schedule, config=config

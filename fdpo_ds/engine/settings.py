@@ -39,5 +39,9 @@ class MemorySettings(Settings):
     """true recomputes every layer in the backward pass, false none. Default: as few as each pack needs."""
 
 
-class EngineSettings(MemorySettings, ScoringSettings, OptimizerSettings, ObjectiveSettings):
+class ExecutionSettings(MemorySettings, ScoringSettings):
+    """What an execution plan is made from."""
+
+
+class EngineSettings(ExecutionSettings, OptimizerSettings, ObjectiveSettings):
     """What `PreferenceEngine` takes."""

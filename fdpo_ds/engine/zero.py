@@ -1,4 +1,9 @@
-"""Every call into DeepSpeed's internals. tests/engine/test_zero.py fails when one of them changes."""
+"""The calls that reach into DeepSpeed's optimizers and private state, which any release of it may change.
+
+They are not the only ties to DeepSpeed. The placements drive its engine, checks.py and export.py gather parameters,
+and model/footprint.py reads `ds_shape` and `ds_numel` from a sharded parameter. After an upgrade, run all of
+tests/engine and the tests of resuming.
+"""
 
 from typing import Any
 

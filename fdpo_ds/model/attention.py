@@ -18,14 +18,16 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from fdpo_ds.data.pack import Pack
+from fdpo_ds.model.overrides import shared_by_threads
 
 IMPLEMENTATION = "fdpo_packed"
 # torch 2.11 takes grouped heads as they are; later releases want to be told.
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
+@shared_by_threads
 def any_shape_attention() -> AbstractContextManager[None]:
-    """Without cuDNN's kernel, which torch prefers on recent GPUs: it is built anew for each shape, so at each step."""
+    """Turns off cuDNN's kernel, which torch prefers on recent GPUs. It is rebuilt for each shape, so at each step."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
@@ -73,7 +75,7 @@ def packed_attention(
         parts = zip(
             query.split(pack.query_lengths), key.split(pack.key_lengths), value.split(pack.key_lengths), strict=True
         )
-        # Soft-capped scores are explicit, so they are recomputed instead of kept: they grow with a length's square.
+        # Soft-capping materializes the attention logits, which grow quadratically, so they are recomputed.
         segment = _one_segment if softcap is None else partial(checkpoint, _one_segment, use_reentrant=False)
         output = torch.cat([segment(*part, scale, sliding_window, softcap) for part in parts])
     return output.unsqueeze(0), None
@@ -100,9 +102,9 @@ def attend(
         return scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=key.shape[1] != query.shape[1]
         )
-    scores = (query @ key.mT * (scale / softcap)).tanh() * softcap
+    logits = (query @ key.mT * (scale / softcap)).tanh() * softcap
     assert mask is not None
-    return scores.where(mask, -torch.inf).softmax(-1, torch.float32).to(value.dtype) @ value
+    return logits.where(mask, -torch.inf).softmax(-1, torch.float32).to(value.dtype) @ value
 
 
 @lru_cache(maxsize=32)

@@ -116,14 +116,10 @@ def find_model(name: str, settings: ModelSettings | None = None, with_weights: b
     if not (folder / "config.json").exists():
         hint = f" Did you mean {folder / 'final'}?" if (folder / "final").exists() else ""
         raise UserError(f"{name} holds no config.json or adapter_config.json, so it is not a model.{hint}")
-    read_stored(folder / "config.json", dict[str, Any], _DAMAGED)
-    return ModelFiles(
-        str(folder) if Path(name).expanduser().is_dir() else name,
-        folder,
-        adapter,
-        settings,
-        getattr(settings, "load_in_4bit", False),
-    )
+    for config_file in filter(Path.exists, (folder / "config.json", folder / "generation_config.json")):
+        read_stored(config_file, dict[str, Any], _DAMAGED)
+    base_name = str(folder) if Path(name).expanduser().is_dir() else name
+    return ModelFiles(base_name, folder, adapter, settings, getattr(settings, "load_in_4bit", False))
 
 
 def check_local_base(folder: Path) -> None:

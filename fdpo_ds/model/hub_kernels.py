@@ -13,10 +13,16 @@ from typing import Any, NoReturn
 import kernels
 from transformers.integrations import hub_kernels
 
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.model.families import causal_lm
-from fdpo_ds.model.overrides import Override, applied
+from fdpo_ds.model.overrides import Override, applied, shared_by_threads
 
 _REFUSAL = "fdpo_ds runs no kernels from the hub"
+_HUB_ONLY_FORMATS = ("finegrained_fp8", "fbgemm_fp8", "mxfp4", "nvfp4", "eetq")
+"""The modules of transformers.integrations whose quantized layers have no forward pass without a hub kernel."""
+NO_DOWNLOADS: list[Override] = []
+
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: _REFUSAL not in record.getMessage())
 
 
 def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
@@ -24,21 +30,24 @@ def _refuse(name: str, *_: Any, **__: Any) -> NoReturn:
     raise FileNotFoundError(f"{_REFUSAL}, and this model asks for {name}. Use its bfloat16 weights.")
 
 
-NO_DOWNLOADS: list[Override] = [(kernels, "get_kernel", _refuse), (hub_kernels, "get_kernel_hub", _refuse)]
-logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: _REFUSAL not in record.getMessage())
-
-
+@shared_by_threads
 @contextmanager
 def without_hub_kernels() -> Iterator[None]:
-    """For building or loading a model."""
+    """For building or loading a model. There is no instance yet, so downloads are off for the process meanwhile."""
     before = os.environ.get("USE_HUB_KERNELS")
     os.environ["USE_HUB_KERNELS"] = "0"
     try:
-        with applied(NO_DOWNLOADS):
+        with applied([(kernels, "get_kernel", _refuse), (hub_kernels, "get_kernel_hub", _refuse)]):
             yield
     finally:
         del os.environ["USE_HUB_KERNELS"]
         os.environ.update({} if before is None else {"USE_HUB_KERNELS": before})
+
+
+def refuse_hub_only_layers(model: Any) -> None:
+    for kind in map(type, model.modules()):
+        if kind.__module__.removeprefix("transformers.integrations.") in _HUB_ONLY_FORMATS:
+            raise UserError(f"{_REFUSAL}, and this model's {kind.__name__} layers need one. Use its bfloat16 weights.")
 
 
 def ask_for_no_kernels(config: Any) -> Any:
@@ -52,7 +61,7 @@ def ask_for_no_kernels(config: Any) -> Any:
 
 def remove_foreign_kernels(model: Any) -> None:
     """Whoever loaded the model, afterwards its own forward pass runs no kernel that was not chosen here."""
-    inner = causal_lm(model)
+    refuse_hub_only_layers(inner := causal_lm(model))
     if inner.use_kernels or any("_kernel_repo" in vars(module) for module in inner.modules()):
         inner.reset_kernels()
     for module in inner.modules():
@@ -63,4 +72,6 @@ def remove_foreign_kernels(model: Any) -> None:
     if config._attn_implementation not in ("eager", "sdpa"):
         inner.set_attn_implementation("sdpa" if inner._supports_sdpa else "eager")
     if config._experts_implementation not in (None, "eager", "grouped_mm", "batched_mm"):
-        inner.set_experts_implementation(inner.get_correct_experts_implementation(None))
+        # "auto" chooses by the number of tokens and the need for gradients, so two passes could round differently.
+        default = inner.get_correct_experts_implementation(None)
+        inner.set_experts_implementation("grouped_mm" if default == "auto" else default)

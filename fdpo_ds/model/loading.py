@@ -13,7 +13,7 @@ from fdpo_ds.common.errors import UserError, first_line, suggestion
 from fdpo_ds.model.families import decoder_layers
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.footprint import whole_ndim
-from fdpo_ds.model.hub_kernels import ask_for_no_kernels, without_hub_kernels
+from fdpo_ds.model.hub_kernels import ask_for_no_kernels, refuse_hub_only_layers, without_hub_kernels
 from fdpo_ds.model.settings import PEFT_DEFAULT_TARGETS, LoraSettings
 
 _ALL_LINEAR = "all-linear"
@@ -42,6 +42,7 @@ def load_model(
             f"{files.base_name} lacks {len(missing)} weights, such as {missing[0]}, which would be random. "
             "Give a whole causal language model."
         )
+    refuse_hub_only_layers(model)
     model.name_or_path = model.config.name_or_path = files.base_name
     # An exported adapter records the base as it was when it loaded.
     model.loaded_from = files

@@ -1,7 +1,11 @@
-"""Temporary attribute swaps. The fast path is made of these, so outside scoring a model is untouched."""
+"""Temporary changes of attributes. The fast path is made of these, so a model is untouched outside a forward pass.
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+They are made on one model's own modules and config, never on a class or a Python module that others share.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 Override = tuple[Any, str, Any]
@@ -26,3 +30,28 @@ def applied(overrides: Iterable[Override]) -> Iterator[None]:
                 del attributes[name]
             else:
                 attributes[name] = value
+
+
+def shared_by_threads(context: Callable[[], AbstractContextManager[Any]]) -> Callable[[], Any]:
+    """For a library's switch that only exists for the whole process. The first thread in sets it, the last resets it.
+
+    If each thread restored what it had found, two that overlap would leave the switch set for good.
+    """
+    lock, stack, users = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def shared() -> Iterator[None]:
+        nonlocal users
+        with lock:
+            if not users:
+                stack.enter_context(context())
+            users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users -= 1
+                if not users:
+                    stack.close()
+
+    return shared

@@ -202,23 +202,26 @@ def _sibling_forward(
     return waiting.pop(module)[1]
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear for the other layers. ZeRO-3 swaps in one that rounds a bias differently, for the whole process."""
+def _linear(module: Any, input: Tensor) -> Tensor:
+    weight = module.weight
     is_castable = input.dtype == weight.dtype or torch.is_autocast_enabled(input.device.type)
-    if not (type(weight) is nn.Parameter and weight.ndim == 2 and input.ndim > 1 and is_castable):
-        return torch._C._nn.linear(input, weight, bias)
-    (output,) = _apply(input.flatten(0, -2).to(weight.dtype), [_Parts(weight, bias)], Kernels())
+    if not (type(weight) is nn.Parameter and input.ndim > 1 and is_castable):
+        return nn.Linear.forward(module, input)
+    (output,) = _apply(input.flatten(0, -2).to(weight.dtype), [_Parts(weight, module.bias)], Kernels())
     return output.unflatten(0, input.shape[:-1])
 
 
+def linear_overrides(block: nn.Module) -> list[Override]:
+    """For layers that are not fused. torch's own backward pass keeps a view of the weight, which ZeRO-3 cannot free."""
+    layers = [module for module in block.modules() if getattr(module.forward, "__func__", None) is nn.Linear.forward]
+    return [(module, "forward", partial(_linear, module)) for module in layers]
+
+
 def projection_overrides(block: nn.Module, kernels: Kernels, waiting: Waiting) -> list[Override]:
+    if isinstance(block, LoraLinear):
+        return [] if _is_fusable(block) else linear_overrides(block)
     alone = {name: child for name, child in block.named_children() if _is_fusable(child)}
-    overrides = [
-        override
-        for child in block.children()
-        if not isinstance(child, LoraLinear)
-        for override in projection_overrides(child, kernels, waiting)
-    ]
+    overrides = [override for child in block.children() for override in projection_overrides(child, kernels, waiting)]
     groups = [[alone.pop(name) for name in names] for names in _SIBLINGS if alone.keys() >= set(names)]
     for modules in groups + [[module] for module in alone.values()]:
         overrides += [

@@ -15,14 +15,13 @@ from fdpo_ds.data.pack import Pack, to_device
 from fdpo_ds.model import attention
 from fdpo_ds.model.families import FAMILIES, causal_lm, decoder_layers
 from fdpo_ds.model.head import FusedHead
-from fdpo_ds.model.hub_kernels import NO_DOWNLOADS
 from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.overrides import Override, applied
 from fdpo_ds.model.packages import installed_version
-from fdpo_ds.model.projections import Waiting, linear, projection_overrides, swiglu_mlp
+from fdpo_ds.model.projections import Waiting, linear_overrides, projection_overrides, swiglu_mlp
 from fdpo_ds.model.selection import PIECES
 
-NUMERICS_VERSION = 2
+NUMERICS_VERSION = 3
 """Raise it whenever a change here can move a log-prob's rounding: it retires the cached reference passes."""
 _RECURRENT_KERNEL_PACKAGES = ("causal-conv1d", "flash-linear-attention", "mamba-ssm")
 """The own forward pass of a recurrent model uses these if they are installed."""
@@ -39,7 +38,7 @@ def numerics(device: torch.device, dtype: torch.dtype, kernels: Kernels, is_quan
         "kernels": kernels.names,
         "dtype": str(dtype),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities(),
-        "float32_products": torch.get_float32_matmul_precision(),
+        "float32_matmuls": torch.get_float32_matmul_precision(),
         "packages": {package: installed_version(package) for package in packages},
     }
 
@@ -75,7 +74,7 @@ def packed_overrides(model: Any, kernels: Kernels, attention_name: str, waiting:
 
 
 class Scored(NamedTuple):
-    """One line for each scored token."""
+    """One row for each response token."""
 
     logps: Tensor
     states: Tensor
@@ -98,12 +97,13 @@ class Scorer(nn.Module):
         self.train(False)
 
     def use(self, kernels: Kernels) -> None:
-        """Some or all of those that it was made with."""
+        """Switches to these kernels, which are some or all of those that the scorer was made with."""
         self.kernels = kernels
-        self._overrides: list[Override] = [(nn.functional, "linear", linear), *NO_DOWNLOADS]
         if kernels.is_packed:
-            self._overrides += packed_overrides(self.model, kernels, attention.IMPLEMENTATION, self._waiting)
+            self._overrides = packed_overrides(self.model, kernels, attention.IMPLEMENTATION, self._waiting)
             self.head.uses_liger = "liger-softmax" in kernels
+        else:
+            self._overrides = linear_overrides(self.model)
         self._forwards = {owner: value for owner, name, value in self._overrides if name == "forward"}
 
     @property
@@ -124,7 +124,7 @@ class Scorer(nn.Module):
     def forward(self, pack: Pack, checkpointed_layers: int = 0, own_forward: bool = False) -> Scored:
         """The first `checkpointed_layers` layers keep only their input, and are recomputed in the backward pass."""
         is_packed = self.is_packed and not own_forward
-        overrides = self._packed_overrides(pack) if is_packed else NO_DOWNLOADS if own_forward else self._overrides
+        overrides = self._packed_overrides(pack) if is_packed else [] if own_forward else self._overrides
         forwards = self._forwards if is_packed else {}
         checkpoints: list[Override] = [
             (layer, "forward", partial(_checkpointed, forwards.get(layer, layer.forward), overrides))

@@ -112,7 +112,7 @@ def choose_kernels(
     if settings.scoring_path == "plain" or obstacle_to_packing(model):
         return Kernels()
     problems = probe_all(Shapes.of(model, device, dtype), settings, agree)
-    return _without(Kernels(frozenset([PACKING, *problems])), problems)
+    return _drop_and_report(Kernels(frozenset([PACKING, *problems])), problems)
 
 
 def confirm(kernels: Kernels, objection: Callable[[Kernels], str | None]) -> Kernels:
@@ -122,20 +122,26 @@ def confirm(kernels: Kernels, objection: Callable[[Kernels], str | None]) -> Ker
     kept = frozenset([PACKING])
     if problem := objection(Kernels(kept)) if kernels.names else problem:
         log.warning("Packing is not used, because %s. The plain path takes over: it is exact, and slower.", problem)
-        return Kernels(failed=kernels.failed | kept)
+        return without(kernels, kept)
     problems = {}
     for name in PIECES:
         is_spare = name in ATTENTION_KERNELS and not kept.isdisjoint(ATTENTION_KERNELS)
         if name in kernels and PIECES[name].needs in kept and not is_spare:
             problems[name] = objection(Kernels(kept | {name}))
             kept |= set() if problems[name] else {name}
-    return _without(Kernels(kept, kernels.failed), problems)
+    return _drop_and_report(Kernels(kept, kernels.failed), problems)
 
 
-def _without(kernels: Kernels, problems: dict[str, str | None]) -> Kernels:
-    """Says, in one line for each cause, what was dropped and what runs in its place."""
-    failed = {name for name, problem in problems.items() if problem}
-    left = Kernels(kernels.passed - failed, kernels.failed | failed)
+def without(kernels: Kernels, failed: frozenset[str]) -> Kernels:
+    """`kernels` less the `failed` pieces, and less those that need one of them."""
+    left = {name for name in kernels.passed - failed if name == PACKING or PIECES[name].needs not in failed}
+    return Kernels(frozenset(() if PACKING in failed else left), kernels.failed | failed)
+
+
+def _drop_and_report(kernels: Kernels, problems: dict[str, str | None]) -> Kernels:
+    """Logs one line for each cause, which says what was dropped and what runs in its place."""
+    failed = frozenset(name for name, problem in problems.items() if problem)
+    left = without(kernels, failed)
     by_cause = defaultdict(list)
     for name in filter(failed.__contains__, problems):
         by_cause[problems[name]].append(name)

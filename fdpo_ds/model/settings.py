@@ -2,7 +2,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fdpo_ds.common.schema import Effect, Settings
 
@@ -103,3 +103,8 @@ class MergeSettings(ModelSettings):
     """A new folder for the model."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """bfloat16 halves the size, and rounds away any change under 0.4% of a weight, as most are at small rates."""
+
+    @model_validator(mode="after")
+    def _names_a_model(self) -> Self:
+        self.require("model_name_or_path")
+        return self

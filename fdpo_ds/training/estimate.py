@@ -1,37 +1,23 @@
 """Estimating a run's peak memory from the model's shapes alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
-
-from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.planning import epoch_batches, plan_packs
-from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.memory import MemoryPlan
-from fdpo_ds.engine.placement import OPTIMIZER_BYTES, should_gather
-from fdpo_ds.model.families import is_quantized, obstacle_to_packing
+from fdpo_ds.engine.plan import OPTIMIZER_BYTES, AssumedHardware, ExecutionPlan
 from fdpo_ds.model.footprint import Footprint
-from fdpo_ds.training.settings import TrainSettings
+from fdpo_ds.training.job import Job
 
 _STEPS_TO_PLAN = 200
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """Stands in for the ranks that a job will have."""
-
-    size: int
-    memory: int
-    device_type: str = "cuda"
-
-    def free_memory(self) -> int:
-        return self.memory
+_FOUR_BIT_BYTES = 0.53
+"""Of one weight, with its share of the quantization constants."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    gathers: bool
-    budget: int
+    """The peak bytes on one device, under a plan whose budget is estimated and not measured."""
+
+    plan: ExecutionPlan
     checkpointed_layers: int
     weights: float
     optimizer: float
@@ -42,15 +28,14 @@ class Estimate:
         return self.weights + self.optimizer + self.activations
 
 
-def estimate_memory(
-    model: object, pairs: Pairs, settings: TrainSettings, file: DeepSpeedFile, hardware: Hardware
-) -> Estimate:
-    """The peak bytes on one device. A GPU is assumed to have Liger."""
-    size, ranks, on_gpu = Footprint.of(model), hardware.size, hardware.device_type == "cuda"
-    dtype = getattr(torch, settings.dtype) if settings.dtype != "auto" else torch.bfloat16 if on_gpu else torch.float32
-    gathers = is_quantized(model) or should_gather(settings, file, size, dtype, hardware)
+def estimate_memory(job: Job, hardware: AssumedHardware) -> Estimate:
+    """A GPU is assumed to have Liger."""
+    plan, size, file, ranks = job.plan(hardware), Footprint.of(job.meta), job.file, hardware.size
+    dtype, gathers, is_padded = plan.dtype, plan.gathers, not plan.kernels.is_packed
 
-    weights = size.weights * dtype.itemsize - is_quantized(model) * size.decoder_weights * (dtype.itemsize - 0.53)
+    weights = size.weights * dtype.itemsize - plan.is_quantized * size.decoder_weights * (
+        dtype.itemsize - _FOUR_BIT_BYTES
+    )
     if not gathers and file.stage == 3:
         # Beside its shard, a rank holds the layers that DeepSpeed keeps gathered for reuse.
         live = min(size.weights, file.get("zero_optimization.stage3_max_live_parameters", 1e9)) * dtype.itemsize
@@ -58,19 +43,19 @@ def estimate_memory(
     sharded_state = 0 if file.offloads("optimizer") else (OPTIMIZER_BYTES + 4 * gathers) / ranks
     optimizer = size.trainable * (sharded_state + gathers * (4 + 2 * dtype.itemsize))
 
-    is_padded = settings.scoring_path == "plain" or obstacle_to_packing(model) is not None
+    has_liger = hardware.device_type == "cuda" and not is_padded
     # A layer keeps its linear layers' outputs, their inputs, and without Liger the steps of its norms and activation.
-    per_layer = dtype.itemsize * ((1.5 if on_gpu and not is_padded else 1.75) * size.layer_outputs + 2 * size.hidden)
+    per_layer = dtype.itemsize * ((1.5 if has_liger else 1.75) * size.layer_outputs + 2 * size.hidden)
     outside = is_padded * size.vocabulary * 4
     kept = size.layers * per_layer + outside, size.layers * size.hidden * dtype.itemsize + outside
-    plan = MemoryPlan.fit(settings, hardware.device_type, size, int(hardware.memory - weights - optimizer), *kept)
-    tokens = _largest_pack(pairs, settings, size, ranks, plan.budget, is_padded)
-    return Estimate(gathers, plan.budget, plan.checkpointed_layers(tokens), weights, optimizer, plan.bytes_for(tokens))
+    memory = MemoryPlan.fit(job.settings, hardware.device_type, size, int(hardware.memory - weights - optimizer), *kept)
+    tokens = _largest_pack(job, size, ranks, memory.budget, is_padded)
+    plan = replace(plan, memory=memory)
+    return Estimate(plan, memory.checkpointed_layers(tokens), weights, optimizer, memory.bytes_for(tokens))
 
 
-def _largest_pack(
-    pairs: Pairs, settings: TrainSettings, size: Footprint, ranks: int, budget: int, is_padded: bool
-) -> int:
+def _largest_pack(job: Job, size: Footprint, ranks: int, budget: int, is_padded: bool) -> int:
+    pairs, settings = job.splits["train"], job.settings
     largest = pairs.lengths.sum(1).max()
     for batch in epoch_batches(pairs, settings.global_batch_size, settings.seed, 0, False)[:_STEPS_TO_PLAN]:
         for packs in plan_packs(pairs[batch], ranks, budget, size.cost, is_padded):

@@ -3,7 +3,7 @@
 import logging
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,17 +14,17 @@ from fdpo_ds.common.storage import hash_values
 from fdpo_ds.data.holdout import TemplateDates, load_splits
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.prepare import Prepared
-from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths, check_quantization
+from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths
 from fdpo_ds.engine.ds_config import DeepSpeedFile
-from fdpo_ds.engine.settings import EngineSettings
-from fdpo_ds.model.families import obstacle_to_packing
+from fdpo_ds.engine.plan import ExecutionPlan, Hardware, check_quantization, make_plan
+from fdpo_ds.engine.world import World
 from fdpo_ds.model.files import ModelFiles, find_model
 from fdpo_ds.model.loading import meta_model
 from fdpo_ds.objective.lookup import get_divergence
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.record import sample_size
 from fdpo_ds.training.identity import deciding_settings, with_run_defaults
-from fdpo_ds.training.reference import ScoredPairs, reference_pass
+from fdpo_ds.training.reference import ScoringPass
 from fdpo_ds.training.run_dates import run_dates
 from fdpo_ds.training.settings import TrainSettings
 
@@ -36,9 +36,10 @@ class Job:
     settings: TrainSettings
     file: DeepSpeedFile
     policy: ModelFiles
+    meta: Any
+    """The policy's meta model."""
     tokenizer: Any
     reference: ModelFiles
-    reference_settings: EngineSettings
     data: dict[str, Prepared]
     """train, and validation if there is one."""
     dates: TemplateDates | None
@@ -64,15 +65,22 @@ class Job:
     def pairs_after_ches_filter(self) -> int:
         return max(1, round((1 - self.settings.drop_highest_ches) * len(self.splits["train"])))
 
-    def score_reference(self) -> dict[str, ScoredPairs]:
-        file = self.file.for_scoring(offload=self.reference != self.policy and not self.reference.load_in_4bit)
-        return reference_pass(self.reference, self.splits, file, self.reference_settings, self.settings.cache_dir)
+    @property
+    def sized_as_filtered(self) -> "Job":
+        """For counting steps. Before the reference pass, only the number of pairs that the filter keeps is known."""
+        return self.keeping(np.arange(self.pairs_after_ches_filter), "") if self.settings.drop_highest_ches else self
 
-    def avoiding(self, pieces: Collection[str]) -> "Job":
-        """Without these pieces of the fast path, in the policy and in the reference."""
-        return replace(
-            self, settings=self.settings.avoiding(pieces), reference_settings=self.reference_settings.avoiding(pieces)
-        )
+    def plan(self, hardware: Hardware) -> ExecutionPlan:
+        """How the policy runs, in the run and in a dry run alike."""
+        return make_plan(self.meta, self.settings, self.file, hardware)
+
+    def reference_pass(self, policy: ExecutionPlan) -> ScoringPass:
+        file = self.file.for_scoring(offload=self.reference != self.policy and not self.reference.load_in_4bit)
+        return ScoringPass(self.reference, self.splits, file, self.settings, self.settings.cache_dir, policy)
+
+    def score_reference(self) -> None:
+        """Fills the cache for a run that starts later."""
+        self.reference_pass(self.plan(World.join())).run()
 
     def identity(self, dtype: str) -> dict[str, Any]:
         """All that decides the result. Data and models count by their content, so they can be moved."""
@@ -91,13 +99,12 @@ class Job:
         facts["reference_is_initial_model"] = self.reference == self.policy
         for role, data in self.data.items():
             counts = data.counts
-            own = {
-                "pairs": counts.kept,
-                "cut": len(counts.cut),
-                "skipped": len(counts.skipped),
+            own: dict[str, Any] = {"pairs": counts.kept, "cut": len(counts.cut), "skipped": len(counts.skipped)}
+            own |= {
                 "layout": counts.layout,
+                "prompt_format": counts.prompt_format,
+                "fingerprint": data.pairs.fingerprint(),
             }
-            own |= {"prompt_format": counts.prompt_format, "fingerprint": data.pairs.fingerprint()}
             facts |= {f"{role}_{name}": value for name, value in own.items()}
         return facts
 
@@ -113,7 +120,7 @@ class Job:
 def prepare_job(
     settings: TrainSettings, ranks: int, folder: RunFolder | None = None, on_rank_0: Callable[..., Any] = operator.call
 ) -> Job:
-    """A run that has begun in `folder` keeps its defaults and its dates, which the first rank finds for all."""
+    """A run that has begun in `folder` keeps its defaults and its dates, which rank 0 finds for all ranks."""
     record = on_rank_0(lambda: folder.read_record() if folder and folder.has_begun else None)
     file = DeepSpeedFile.read(settings.deepspeed)
     settings = file.reconcile(settings, ranks)
@@ -149,12 +156,8 @@ def prepare_job(
         log.info("%s data: %s.", role.capitalize(), prepared.counts.describe())
         check_lengths(meta, prepared.pairs)
 
-    # The reference takes the policy's path, or their rounding errors would not cancel.
-    path = {"scoring_path": "plain"} if obstacle_to_packing(meta) else {}
-    reference_settings = EngineSettings.parse(settings.given_for(EngineSettings) | path)
-    job = Job(settings, file, policy, tokenizer, reference, reference_settings, data, dates)
-    if not settings.drop_highest_ches:
-        file.check_total_steps(job.total_steps)
+    job = Job(settings, file, policy, meta, tokenizer, reference, data, dates)
+    file.check_total_steps(job.sized_as_filtered.total_steps)
     return job
 
 

@@ -1,10 +1,11 @@
-"""The reference pass: run once, before the policy loads, and cached on disk."""
+"""The reference pass. It runs once, before the policy loads, and its log-probs are cached on disk."""
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -15,16 +16,17 @@ from fdpo_ds.common.storage import hash_values
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.checks import check_lengths
 from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.engine import PreferenceEngine, start_engine
+from fdpo_ds.engine.placement import Setup
+from fdpo_ds.engine.plan import ExecutionPlan, make_plan
 from fdpo_ds.engine.settings import EngineSettings
-from fdpo_ds.engine.startup import start_engine
 from fdpo_ds.engine.world import World
 from fdpo_ds.model.devices import release_memory
-from fdpo_ds.model.families import is_quantized
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.loading import meta_model
 from fdpo_ds.model.scorer import numerics
-from fdpo_ds.model.selection import choose_kernels
+from fdpo_ds.model.settings import ScoringSettings
 from fdpo_ds.training.saved_scores import complete_scores, read_scores
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ CACHE_VERSION = 2
 
 @dataclass(frozen=True, eq=False)
 class ScoredPairs:
-    """Pairs with what the reference makes of them. Both tensors are [pairs, 2]."""
+    """Pairs with a frozen model's log-probs and CHES, both [pairs, 2], and the kernels that computed them."""
 
     pairs: Pairs
     logps: Tensor
@@ -51,56 +53,106 @@ class ScoredPairs:
         return {"row": self.pairs.rows} | dict(zip(names, values, strict=True))
 
 
-def reference_pass(
-    files: ModelFiles,
-    splits: dict[str, Pairs],
-    file: DeepSpeedFile,
-    settings: EngineSettings,
-    cache_dir: Path,
-    title: str = "Reference",
-) -> dict[str, ScoredPairs]:
-    """The model loads only if a split is not cached, and is gone afterwards."""
-    world = World.join()
-    meta = meta_model(files)
-    for pairs in splits.values():
-        check_lengths(meta, pairs)
-    dtype = world.dtype(settings.dtype)
-    kernels = choose_kernels(meta, world.device, dtype, settings, world.first_problem)
+@dataclass
+class ScoringPass:
+    """A frozen model's pass over some splits. Making one plans it, so every rank must do so."""
 
-    def cached(kernels: Kernels) -> list[tuple[Path, Tensor]]:
-        model = files.fingerprint, numerics(world.device, dtype, kernels, is_quantized(meta))
-        folder = cache_dir / "reference" / f"v{CACHE_VERSION}"
-        paths = [folder / f"{hash_values(model, pairs.fingerprint())}.safetensors" for pairs in splits.values()]
-        return [(path, read_scores(path, len(pairs))) for path, pairs in zip(paths, splits.values(), strict=True)]
+    files: ModelFiles
+    splits: dict[str, Pairs]
+    file: DeepSpeedFile
+    settings: EngineSettings
+    cache_dir: Path
+    policy: ExecutionPlan | None = None
+    """If this model is a reference, the plan of the policy that it is compared with."""
+    title: str = "Reference"
 
-    engine, found = None, world.on_rank_0(partial(cached, kernels))
-    if not all(scores[0].isfinite().all() for _, scores in found):
-        engine = start_engine(files, file, settings.avoiding(kernels.failed))
-        engine.check(next(iter(splits.values())))
-        if engine.kernels.failed:
-            kernels = Kernels(engine.kernels.passed, kernels.failed | engine.kernels.failed)
-            found = world.on_rank_0(partial(cached, kernels))
+    def __post_init__(self) -> None:
+        self._world, meta = World.join(), meta_model(self.files)
+        for pairs in self.splits.values():
+            check_lengths(meta, pairs)
+        self.plan = make_plan(meta, self.settings, self.file, self._world, self.policy)
 
-    results = {}
-    for (role, pairs), (cache_file, scores) in zip(splits.items(), found, strict=True):
+    def run(self, failed: frozenset[str] = frozenset()) -> dict[str, ScoredPairs]:
+        """Uses none of the `failed` pieces. The model loads only if a split is not cached, and is freed afterwards."""
+        plan = self.plan.without(failed)
+        engine, cached = None, self._world.on_rank_0(lambda: self._read_cache(plan))
+        if not all(scores[0].isfinite().all() for _, scores in cached.values()):
+            engine = start_engine(self.files, Setup(self._world, self.file, self.settings, plan))
+            engine.check(next(iter(self.splits.values())))
+            if engine.plan != plan:
+                plan = engine.plan
+                cached = self._world.on_rank_0(lambda: self._read_cache(plan))
+        results = {}
+        for role, (cache_file, scores) in cached.items():
+            self._complete(engine, self.splits[role], scores, cache_file)
+            results[role] = ScoredPairs(self.splits[role], scores[0], scores[1], plan.kernels)
+        if engine is not None:
+            engine.close()
+            del engine
+            release_memory()
+        return results
+
+    def _read_cache(self, plan: ExecutionPlan) -> dict[str, tuple[Path, Tensor]]:
+        model = self.files.fingerprint, numerics(self._world.device, plan.dtype, plan.kernels, plan.is_quantized)
+        folder, cached = self.cache_dir / "reference" / f"v{CACHE_VERSION}", {}
+        for role, pairs in self.splits.items():
+            file = folder / f"{hash_values(model, pairs.fingerprint())}.safetensors"
+            cached[role] = file, read_scores(file, len(pairs))
+        return cached
+
+    def _complete(self, engine: PreferenceEngine | None, pairs: Pairs, scores: Tensor, cache_file: Path) -> None:
         if done := int(scores[0, :, 0].isfinite().sum()):
-            log.info("%s: %s of %s pairs from the cache.", title, f"{done:,}", f"{len(pairs):,}")
+            log.info("%s: %s of %s pairs from the cache.", self.title, f"{done:,}", f"{len(pairs):,}")
         if engine is not None and done < len(pairs):
             started = time.perf_counter()
             try:
-                complete_scores(engine, pairs, scores, cache_file, f"{title} pass")
+                complete_scores(engine, pairs, scores, cache_file, f"{self.title} pass")
             except Stopped:
                 # An open engine keeps gloo's threads alive, and they can abort the process as it exits.
                 engine.close()
                 raise
             rate = (len(pairs) - done) / (time.perf_counter() - started)
-            log.info("%s: scored %s pairs at %.2f pairs/s.", title, f"{len(pairs) - done:,}", rate)
+            log.info("%s: scored %s pairs at %.2f pairs/s.", self.title, f"{len(pairs) - done:,}", rate)
         if not (is_finite := scores[0].isfinite().all(1)).all():
-            row = pairs.rows[int(is_finite.int().argmin())]
-            raise UserError(f"{files.base_name} gives row {row} a log-prob that is not finite. Check its weights.")
-        results[role] = ScoredPairs(pairs, scores[0], scores[1], kernels)
-    if engine is not None:
-        engine.close()
-        del engine
+            row, adapter, base = pairs.rows[int(is_finite.int().argmin())], self.files.adapter, self.files.base_name
+            weights = f"the adapter's weights, then those of its base {base}" if adapter else "its weights"
+            raise UserError(f"{adapter or base} gives row {row} a log-prob that is not finite. Check {weights}.")
+
+
+Policy = TypeVar("Policy", PreferenceEngine, ScoredPairs)
+
+
+def on_one_path(
+    reference: ScoringPass, run_policy: Callable[[frozenset[str]], Policy]
+) -> tuple[Policy, dict[str, ScoredPairs]]:
+    """Scores the reference, then runs the policy. A piece that fails its check for either is used by neither.
+
+    `run_policy` is given the pieces that have failed so far.
+    """
+    failed: frozenset[str] = frozenset()
+    while True:
+        splits = reference.run(failed)
+        kernels = next(iter(splits.values())).kernels
+        policy = run_policy(kernels.failed)
+        if kernels.avoids_what_failed_in(policy.kernels):
+            return policy, splits
+        log.info("The reference is scored again in the same way.")
+        failed = policy.kernels.failed
+        if isinstance(policy, PreferenceEngine):
+            policy.close()
+        del policy
         release_memory()
-    return results
+
+
+def score_both(
+    policy: ModelFiles, reference: ModelFiles, pairs: Pairs, settings: ScoringSettings, cache_dir: Path
+) -> tuple[Tensor, Tensor]:
+    """The [pairs, 2] log-probs of a trained model and of its reference, on one path and through the cache."""
+    shared = {"": pairs}, DeepSpeedFile.read(None), EngineSettings.parse(settings.given_for(ScoringSettings)), cache_dir
+    own = ScoringPass(policy, *shared, title="Model")
+    scored, splits = on_one_path(ScoringPass(reference, *shared, own.plan), lambda failed: own.run(failed)[""])
+    return scored.logps, splits[""].logps
+
+
+def reference_pass(files, splits, file, settings, cache_dir, title="Reference"):  # type: ignore[no-untyped-def]
+    return ScoringPass(files, splits, file, settings, cache_dir, title=title).run()

@@ -130,11 +130,9 @@ def _kernels_when_the_second_gpu_has_trouble():
     from fdpo_ds.model.kernels import liger
 
     if os.environ["RANK"] == "1":
-        probe, rope_overrides = selection.probe, liger.rope_overrides
-        selection.probe = lambda name, shapes: "it does not compile" if name == "liger-norm" else probe(name, shapes)
-        # The kernel itself is right, so only the model's own pass can show that it is wired up wrongly.
-        unrotated = lambda query, key, *_: (query, key)  # noqa: E731
-        liger.rope_overrides = lambda decoder: [(*rope_overrides(decoder)[0][:2], unrotated)]
+        selection.probe = lambda name, _: "it does not compile" if name == "liger-norm" else None
+        # Its probe passes, so only the comparison with the model's own pass can show that it does not rotate.
+        liger.rope = lambda query, key, *_: (query, key)
     kernels = ["liger-norm", "liger-rope", "torch-varlen"]
     engine = PreferenceEngine(tiny.with_lora(tiny.model()), kernels=kernels, max_tokens_per_pack=24)
     pairs = tiny.random_pairs(2, longest=8)
@@ -144,6 +142,22 @@ def _kernels_when_the_second_gpu_has_trouble():
 @two_gpus
 def test_a_kernel_that_fails_on_one_gpu_is_replaced_on_all():
     assert on_ranks(2, _kernels_when_the_second_gpu_has_trouble) == [(pytest.approx(math.log(2)), ["torch-varlen"])] * 2
+
+
+def _experts_with_and_without_gradients():
+    from transformers.integrations import moe
+
+    chooses = []
+    moe.get_best_experts_implementation = lambda *_: chooses.append(1) or "batched_mm"
+    model, pairs = tiny.with_lora(tiny.model("mixtral"), target_modules=["q_proj"]), tiny.random_pairs(2, longest=8)
+    engine = PreferenceEngine(model, kernels="none", max_tokens_per_pack=64)
+    scored = engine.score(pairs)
+    engine.train_step(pairs, scored)
+    return torch.equal(scored, engine.last_logps), chooses, model.config._experts_implementation
+
+
+def test_experts_take_one_kernel_with_and_without_gradients():
+    assert on_ranks(1, _experts_with_and_without_gradients) == [(True, [], "grouped_mm")]
 
 
 def _peaks():

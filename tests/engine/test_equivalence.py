@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -70,24 +71,35 @@ def assert_same_as_plain_loop(folder, base, tokenizer, divergence, lora_r, **opt
     assert max((trained[name] - start[name]).abs().max() for name in start) > 1e-3
 
 
-@pytest.mark.parametrize("placement", ["gathered", "sharded"])
-@pytest.mark.parametrize("lora_r", [0, 4])
-@pytest.mark.parametrize("tied", [False, True])
-def test_two_ranks_under_zero3(placement, lora_r, tied, tmp_path, tokenizer):
+# The loss sees only log-probs, so a divergence cannot interact with the rest, and each is run once.
+LAYOUTS = list(product(["gathered", "sharded"], [0, 4], [False, True]))
+
+
+@pytest.mark.parametrize(("layout", "divergence"), list(zip(LAYOUTS, cycle(plain.SCORES))), ids=str)
+def test_two_ranks_under_zero3(layout, divergence, tmp_path, tokenizer):
+    assert len(LAYOUTS) >= len(plain.SCORES)
+    placement, lora_r, tied = layout
     base = tiny.save_model(tmp_path / "base", tie_word_embeddings=tied)
-    runs = [{"divergence": name, "output_dir": name} for name in plain.SCORES]
-    run(tmp_path, base, "zero3_strict", *runs, lora_r=lora_r, weight_placement=placement)
-    for name in plain.SCORES:
-        assert_same_as_plain_loop(tmp_path / name, base, tokenizer, name, lora_r)
-        assert json.loads((tmp_path / name / "run.json").read_text())["facts"]["weight_placement"] == placement
+    options = {"divergence": divergence, "lora_r": lora_r, "weight_placement": placement}
+    run(tmp_path, base, "zero3_strict", output_dir="out", **options)
+    assert_same_as_plain_loop(tmp_path / "out", base, tokenizer, divergence, lora_r)
+    assert json.loads((tmp_path / "out/run.json").read_text())["facts"]["weight_placement"] == placement
 
 
-@pytest.mark.parametrize("config", CONFIGS)
-@pytest.mark.parametrize("placement", ["gathered", "sharded"])
-def test_every_stage_with_checkpointing_and_weight_decay(config, placement, tmp_path, model_dir, tokenizer):
-    runs = [{"lora_r": lora_r, "output_dir": f"r{lora_r}"} for lora_r in (0, 4)]
+@pytest.mark.parametrize(
+    ("config", "placement", "lora_ranks"),
+    [
+        # Gathered weights reach DeepSpeed as flat vectors whatever is trained, so one kind of run covers a stage.
+        *[(config, "gathered", [4 * (index % 2)]) for index, config in enumerate(CONFIGS)],
+        # A sharded model runs stages 0 and 1 as stage 2.
+        *[(config, "sharded", {"zero0": [0], "zero1": [4]}.get(config, [0, 4])) for config in CONFIGS],
+    ],
+    ids=str,
+)
+def test_every_stage_with_checkpointing_and_weight_decay(config, placement, lora_ranks, tmp_path, model_dir, tokenizer):
+    runs = [{"lora_r": lora_r, "output_dir": f"r{lora_r}"} for lora_r in lora_ranks]
     run(tmp_path, model_dir, config, *runs, weight_placement=placement, gradient_checkpointing=True, weight_decay=0.3)
-    for lora_r in (0, 4):
+    for lora_r in lora_ranks:
         assert_same_as_plain_loop(tmp_path / f"r{lora_r}", model_dir, tokenizer, "squaredpo", lora_r, weight_decay=0.3)
 
 

@@ -1,5 +1,4 @@
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ from fdpo_ds import Pairs, PreferenceEngine
 from fdpo_ds.engine import fitting
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.memory import MemoryPlan
-from fdpo_ds.engine.placement import should_gather
+from fdpo_ds.engine.plan import AssumedHardware, should_gather
 from fdpo_ds.engine.settings import MemorySettings
 from fdpo_ds.model.footprint import Footprint
 from tests import tiny
@@ -60,7 +59,7 @@ def test_settings_override_the_fit():
     ],
 )
 def test_weights_are_gathered_where_they_fit(size, ranks, free_gib, zero, gathers):
-    world = SimpleNamespace(size=ranks, free_memory=lambda: free_gib * GIB)
+    world = AssumedHardware(ranks, free_gib * GIB)
     file = DeepSpeedFile.read({"zero_optimization": {"stage": 3} | zero})
     assert should_gather(MemorySettings(), file, size, torch.bfloat16, world) == gathers
 
@@ -78,6 +77,24 @@ def test_activations_are_measured_without_the_weights():
     # A layer keeps at least its MLP's three wide activations, and under twenty of hidden size besides.
     assert 4 * 3 * 48 < saving < kept / 4 < 4 * (4 * 48 + 20 * 32)
     assert kept_when_sharded == pytest.approx(kept, rel=0.1)
+
+
+def _weights_kept_for_the_backward_pass(path, adapter):
+    config = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+    model = tiny.with_lora(tiny.model(), **adapter) if adapter else tiny.model()
+    engine = PreferenceEngine(model, config, weight_placement="sharded", scoring_path=path)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        engine.placement.forward(engine.placement.filler())
+    views = [tensor for tensor in saved if isinstance(tensor._base, torch.nn.Parameter) and tensor.ndim == 2]
+    return len(saved) > 0, len(views)
+
+
+@pytest.mark.parametrize(
+    ("path", "adapter"), [("auto", {}), ("auto", {"lora_bias": True}), ("plain", {}), ("plain", {"r": 2})]
+)
+def test_no_view_of_a_weight_keeps_a_sharded_layer_gathered(path, adapter):
+    assert on_ranks(1, _weights_kept_for_the_backward_pass, path, adapter) == [(True, 0)]
 
 
 def _train_under_a_cap(gib):

@@ -135,3 +135,9 @@ def test_a_mistral_model_gets_the_same_tokenizer_where_mistral_common_is_install
     monkeypatch.setitem(tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
     monkeypatch.setattr(mistral, "is_mistral_common_available", lambda: True)
     assert find_model("model").load_tokenizer().chat_template == tiny.CHAT_TEMPLATE
+
+
+def test_a_generation_config_that_is_a_list_is_named(tmp_path):
+    (tiny.save_model(tmp_path / "base") / "generation_config.json").write_text("[]")
+    with pytest.raises(UserError, match=r"generation_config\.json.*Restore it"):
+        find_model("base")

@@ -1,5 +1,7 @@
+import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,10 +9,13 @@ from transformers import AutoConfig
 
 from fdpo_ds import Pairs, PreferenceEngine
 from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.plan import AssumedHardware
 from fdpo_ds.model.files import find_model
 from fdpo_ds.model.loading import load_model, meta_model
-from fdpo_ds.training.estimate import Hardware, estimate_memory
+from fdpo_ds.training import job, reference
+from fdpo_ds.training.estimate import estimate_memory
 from fdpo_ds.training.settings import TrainSettings
+from fdpo_ds.training.train import run_training
 from tests import plain, tiny
 from tests.ranks import RankError, fdpo, on_ranks
 
@@ -35,6 +40,43 @@ def test_dry_run_counts_and_writes_no_run(model_dir, data_file, tokenizer, capsy
     assert not any(Path(name).exists() for name in ("runs", "mlflow.db", "cache/reference"))
 
 
+def test_a_dry_run_and_a_run_have_one_plan(common, capsys):
+    Path("live.json").write_text('{"zero_optimization": {"stage": 3, "stage3_max_live_parameters": 100}}')
+    cases = [
+        ({}, ("gathered", "packed")),
+        ({"deepspeed": "live.json", "lora_modules_to_save": "lm_head"}, ("sharded", "plain")),
+        ({"deepspeed": "zero3_offload"}, ("sharded", "packed")),
+        ({"deepspeed": "zero2", "scoring_path": "plain"}, ("gathered", "plain")),
+    ]
+    runs = [settings | {"output_dir": f"run{index}"} for index, (settings, _) in enumerate(cases)]
+    common |= {"dtype": "float32", "max_steps": 1, "track_pairs": 0, "report_to": "none"}
+    fdpo("train", *runs, dry_run=True, world_size=2, **common)
+    foreseen = re.findall(r"weights \((\w+)\).*\n.* on the (\w+) path", capsys.readouterr().out)
+    fdpo("train", *runs, ranks=2, **common)
+    facts = [json.loads(Path(run["output_dir"], "run.json").read_text())["facts"] for run in runs]
+    assert foreseen == [(one["weight_placement"], one["scoring_path"]) for one in facts] == [plan for _, plan in cases]
+
+
+def _calls_in_a_start(settings):
+    calls = []
+
+    def count(owner, name):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args: calls.append(name) or original(*args))
+
+    for module in (job, reference):
+        count(module, "meta_model")
+        count(module, "make_plan")
+    count(DeepSpeedFile, "reconcile")
+    run_training(TrainSettings.parse(settings))
+    return sorted(calls)
+
+
+def test_a_start_plans_the_policy_and_the_reference_once_each(common):
+    settings = {name: str(value) for name, value in common.items()} | {"max_steps": 1, "output_dir": "out"}
+    assert on_ranks(1, _calls_in_a_start, settings) == [["make_plan"] * 2 + ["meta_model"] * 2 + ["reconcile"]]
+
+
 def test_dry_run_finds_a_truncated_download(data_file, tmp_path):
     weights = tiny.save_model(tmp_path / "model") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-10])
@@ -46,16 +88,21 @@ def pairs_of(count, prompt, response):
     return Pairs.from_ids([([n + 3] * prompt, [1] * response, [2] * response) for n in range(count)])
 
 
+def estimate_for(files, pairs, settings, hardware):
+    data = {"train": SimpleNamespace(pairs=pairs)}
+    weightless = job.Job(
+        settings, DeepSpeedFile.read(None), files, meta_model(files, settings), None, files, data, None
+    )
+    return estimate_memory(weightless, hardware)
+
+
 def test_estimates_for_an_8b_model():
     shape = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
     AutoConfig.for_model("llama", **shape).save_pretrained("model")
 
     def estimate(ranks, gib, **settings):
-        settings = TrainSettings(**settings)
-        meta = meta_model(find_model("model"), settings)
-        return estimate_memory(
-            meta, pairs_of(64, 335, 36), settings, DeepSpeedFile.read(None), Hardware(ranks, gib * GIB)
-        )
+        hardware = AssumedHardware(ranks, gib * GIB)
+        return estimate_for(find_model("model"), pairs_of(64, 335, 36), TrainSettings(**settings), hardware)
 
     assert estimate(1, 24).total < 24 * GIB < estimate(1, 40).total < 40 * GIB
     assert estimate(1, 24).checkpointed_layers > estimate(1, 80).checkpointed_layers == 0
@@ -65,12 +112,12 @@ def test_estimates_for_an_8b_model():
 def _estimated_and_measured(folder, lora_r):
     settings, files, pairs = TrainSettings(lora_r=lora_r), find_model(str(folder)), pairs_of(64, 200, 100)
     engine = PreferenceEngine(load_model(files, torch.bfloat16, settings))
-    hardware = Hardware(1, torch.cuda.mem_get_info()[1])
-    reference = engine.score(pairs)
-    engine.train_step(pairs, reference)
+    hardware = AssumedHardware(1, torch.cuda.mem_get_info()[1])
+    ref_logps = engine.score(pairs)
+    engine.train_step(pairs, ref_logps)
     torch.cuda.reset_peak_memory_stats()
-    engine.train_step(pairs, reference)
-    estimate = estimate_memory(meta_model(files, settings), pairs, settings, DeepSpeedFile.read(None), hardware)
+    engine.train_step(pairs, ref_logps)
+    estimate = estimate_for(files, pairs, settings, hardware)
     return estimate.total, torch.cuda.max_memory_allocated()
 
 

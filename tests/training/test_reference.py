@@ -111,14 +111,23 @@ def _reference_pass_facts(folder):
     reference.start_engine = watched
     gc.disable()
     file = DeepSpeedFile.read(tiny.ROOT / "ds_configs/zero2.json").for_scoring(offload=True)
-    reference.reference_pass(
-        find_model(str(folder)), {"train": tiny.random_pairs(5)}, file, EngineSettings(), Path("cache")
-    )
+    splits = {"train": tiny.random_pairs(5)}
+    reference.ScoringPass(find_model(str(folder)), splits, file, EngineSettings(), Path("cache")).run()
     return facts["share"], facts["offload"], facts["weight"]() is None
 
 
 def test_separate_reference_is_sharded_offloaded_and_then_gone(model_dir):
     assert on_ranks(2, _reference_pass_facts, model_dir) == [(0.5, "cpu", True)] * 2
+
+
+def test_an_adapter_that_is_not_finite_is_blamed_before_its_base(model_dir, data_file):
+    model = tiny.with_lora(AutoModelForCausalLM.from_pretrained(model_dir))
+    next(weight for name, weight in model.named_parameters() if "lora_B" in name).data.fill_(torch.nan)
+    model.save_pretrained("broken")
+    with pytest.raises(
+        RankError, match=r"Error: \S+/broken gives row 0 a log-prob that is not finite. Check the adapter"
+    ):
+        fdpo("score", model_name_or_path="broken", dataset_name=data_file, output="s.parquet")
 
 
 def test_reference_with_another_vocabulary_is_refused(common, tmp_path):

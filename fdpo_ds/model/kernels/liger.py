@@ -4,8 +4,8 @@ Two are launched from here and not through Liger's wrappers. Its cross-entropy w
 Its RMSNorm backward pass runs one program per multiprocessor, and is compiled anew for each number of rows.
 """
 
-import sys
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -113,7 +113,9 @@ def norm_overrides(decoder: Any) -> list[Override]:
 
 
 def rope_overrides(decoder: Any) -> list[Override]:
-    return [(sys.modules[type(decoder).__module__], "apply_rotary_pos_emb", rope)]
+    """The `kernels` package sends `apply_rotary_pos_emb` to an object of the attention layer that is running."""
+    owners = [layer.self_attn._kernel_funcs["rotary_pos_emb"] for layer in decoder.layers]
+    return [(owner, "forward", MethodType(lambda _, *inputs: rope(*inputs), owner)) for owner in owners]
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, with_gradient: bool) -> tuple[Tensor, Tensor]:
