@@ -97,7 +97,8 @@ def test_a_released_adapter_is_checked_by_its_runs_record(start):
     if start == "earlier":
         record = json.loads(Path("finished/run.json").read_text())
         digest = model_hash(Path("model"), shutil.copytree(Path("finished/epoch-1"), Path(start)), False, False)
-        settings, identity = record["settings"] | {"model_name_or_path": start}, {"starting model": digest}
+        settings = record["settings"] | {"model_name_or_path": start}
+        identity = record["identity"] | {"starting model": digest}
         edit_json("finished/run.json", settings=settings, identity=identity, working_dir=".")
     find_model("finished/final").check_weights()
     tiny.model(seed=5).save_pretrained("other")

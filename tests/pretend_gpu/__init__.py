@@ -45,6 +45,8 @@ def install(interpret_triton=True):
     """Must come before torch is imported, which looks for CUDA's hooks only once."""
     os.environ.setdefault("PRETEND_GPUS", "1")
     os.environ["TRITON_INTERPRET"] = str(int(interpret_triton))
+    # bitsandbytes would spend most of a test in compiling its plain torch operators.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
     device = ctypes.CDLL(library())
     from tests.pretend_gpu import cuda, interpreter, operators
 
