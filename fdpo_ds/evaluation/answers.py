@@ -133,9 +133,8 @@ class Answerer:
             from fdpo_ds.generation.local import LocalModel
 
             settings = self._settings.only(LocalModelSettings).with_defaults(**candidate.scoring_settings)
-            return LocalModel(
-                candidate.files, candidate.tokenizer, candidate.name, stores, settings, arguments, day
-            ), prompts
+            model = LocalModel(candidate.files, candidate.tokenizer, candidate.name, stores, settings, arguments, day)
+            return model, prompts
         from fdpo_ds.generation.server import ServedPolicy
 
         if is_chat and candidate.has_own_template:

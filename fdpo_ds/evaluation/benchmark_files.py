@@ -33,6 +33,7 @@ class Pinned:
 
 
 def _content(file: Path) -> bytes:
+    """Its bytes, decompressed if its name says that it is compressed."""
     with fsspec.filesystem("file").open(file, compression="infer") as stream:
         return stream.read()
 

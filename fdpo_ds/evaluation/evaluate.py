@@ -5,6 +5,7 @@ import math
 import os
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import atomically, file_name, hash_values, unused_path
@@ -55,7 +56,7 @@ def run_benchmark(settings: EvalSettings) -> list[Table]:
     for outcome in benchmark.outcomes():
         result = _result(name, outcome)
         place = folder if len(prompt_counts) == 1 else _subfolder(folder, result.model, places)
-        _write(place, outcome.files | {RESULTS_FILE: as_text(result.as_json())})
+        _write(place, outcome.files | {RESULTS_FILE: as_text(result.model_dump())})
         _store_in_run(outcome.candidate, result, to_mlflow=settings.report_to == "mlflow")
         done.append((outcome.candidate, result))
     series = _series(done)
@@ -102,7 +103,8 @@ def _result(benchmark: str, outcome: Outcome) -> Result:
     metrics = outcome.metrics | ({"n_failed": sum(judging["failures"].values())} if judging else {})
     for reason, count in judging.get("failures", {}).items():
         log.warning("%s: %d judgments are unusable and left out: %s.", candidate.name, count, reason)
-    return Result(benchmark, candidate.name, candidate.step, candidate.epoch, outcome.protocol, judging, metrics)
+    model: dict[str, Any] = {"model": candidate.name, "step": candidate.step, "epoch": candidate.epoch}
+    return Result(benchmark=benchmark, protocol=outcome.protocol, judging=judging, **model, **metrics)
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:

@@ -1,4 +1,8 @@
-"""Generation in batches. Packed families get continuous batching: no padding, and no work on finished sequences."""
+"""Batched generation on one device.
+
+Model families that support packing get continuous batching, with no padding and no work on finished sequences. Other
+models use their own `generate` on padded batches.
+"""
 
 import math
 from collections import deque
@@ -22,7 +26,6 @@ from fdpo_ds.model.cpu_bfloat16 import fast_matmuls
 from fdpo_ds.model.devices import free_memory
 from fdpo_ds.model.families import causal_lm, context_limit
 from fdpo_ds.model.footprint import Footprint
-from fdpo_ds.model.hub_kernels import NO_DOWNLOADS
 from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.overrides import applied
 from fdpo_ds.model.scorer import packed_overrides
@@ -31,9 +34,11 @@ from fdpo_ds.model.settings import ScoringSettings
 
 _ATTENTION = "fdpo_decoding"
 _LARGEST_BATCH = {"cpu": 128, "cuda": 512}
-_PROMPT_TOKENS_A_PASS = {"cpu": 1024, "cuda": 16384}
+_PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
 _CACHE_SHARE = 0.6
+"""The share of free memory that a batch may use."""
 _GROWTH_TOKENS = 128
+"""The KV cache grows by this many positions at a time."""
 
 
 def decode(
@@ -44,7 +49,7 @@ def decode(
     settings: ScoringSettings | None = None,
 ) -> Iterator[Completion]:
     """Yields each completion as soon as it is done."""
-    # Neighbours in length waste least, and memory that suffices for the first does for all.
+    # Longest first: similar lengths need the least padding, and if the first batch fits in memory then all do.
     waiting = deque(sorted(completions, key=lambda completion: -len(completion.prompt)))
     kernels = _checked_kernels(model, completions, settings or ScoringSettings.parse({}))
     longest = max(len(completion.prompt) + completion.max_new_tokens for completion in completions)
@@ -57,7 +62,7 @@ def decode(
 
 
 def _checked_kernels(model: Any, completions: Sequence[Completion], settings: ScoringSettings) -> Kernels:
-    """Those with which a few given continuations, decoded token by token, get the model's own log-probs."""
+    """Chooses kernels, and keeps those with which a few forced continuations get the model's own log-probs."""
     kernels = choose_kernels(model, model.device, model.dtype, settings)
     if not kernels.is_packed:
         return kernels
@@ -79,9 +84,9 @@ def _checked_kernels(model: Any, completions: Sequence[Completion], settings: Sc
         logps: list[list[Tensor]] = [[] for _ in ids]
 
         def force(forced: Sequence[Completion], logits: Tensor) -> None:
-            for completion, line in zip(forced, logits.float().log_softmax(1), strict=True):
+            for completion, row in zip(forced, logits.float().log_softmax(1), strict=True):
                 completion.tokens.append(ids[completion.index][1][len(completion.tokens)])
-                logps[completion.index].append(line[completion.tokens[-1]])
+                logps[completion.index].append(row[completion.tokens[-1]])
 
         waiting = deque(Completion(index, prompt, len(response)) for index, (prompt, response) in enumerate(ids))
         list(_Slots(model, candidate, 2, force).run(waiting))
@@ -92,7 +97,7 @@ def _checked_kernels(model: Any, completions: Sequence[Completion], settings: Sc
 
 
 def _padded_batch(waiting: deque[Completion], size: int, context: int | None) -> list[Completion]:
-    """Finished rows keep advancing with the others, and must not run past the last position."""
+    """Takes the next batch. Finished rows keep advancing with the others, so none may outrun the context length."""
     batch = [waiting.popleft()]
     room = context - len(batch[0].prompt) if context else math.inf
     while waiting and len(batch) < size and waiting[0].max_new_tokens <= room:
@@ -101,19 +106,21 @@ def _padded_batch(waiting: deque[Completion], size: int, context: int | None) ->
 
 
 def _fitting_batch(model: Any, length: int, is_packed: bool) -> int:
+    """How many sequences of this length fit in the free memory, with their KV caches and logits."""
     size, config = Footprint.of(model), causal_lm(model).config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
-    width = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or size.hidden // heads
+    head_dim = getattr(config, "head_dim", None) or size.hidden // heads
+    width = (getattr(config, "num_key_value_heads", None) or heads) * head_dim
+    per_token = 2 * size.layers * width + (0 if is_packed else 4 * size.widest)
+    per_completion = (length + _GROWTH_TOKENS) * per_token * model.dtype.itemsize + 32 * size.vocabulary
+    return int(
+        np.clip(_CACHE_SHARE * free_memory(model.device) // per_completion, 1, _LARGEST_BATCH[model.device.type])
     )
-    a_token = 2 * size.layers * width + (0 if is_packed else 4 * size.widest)
-    a_completion = (length + _GROWTH_TOKENS) * a_token * model.dtype.itemsize + 32 * size.vocabulary
-    return int(np.clip(_CACHE_SHARE * free_memory(model.device) // a_completion, 1, _LARGEST_BATCH[model.device.type]))
 
 
 @dataclass(frozen=True)
 class _Pass:
-    """One forward pass over a flat row: whole new prompts as a pack, or else the next token of every slot."""
+    """One forward pass over a flat row of tokens: a prefill of new prompts as a pack, or one token for every slot."""
 
     caches: dict[Any, Tensor]
     """For each attention layer, [keys or values, slots, heads, positions, dim]."""
@@ -133,15 +140,14 @@ def _attention(
         cache = value.new_zeros(2, decoding.capacity, heads, 0, dim)
     if cache.shape[3] < decoding.length:
         cache = decoding.caches[module] = pad(cache, (0, 0, 0, decoding.length + _GROWTH_TOKENS - cache.shape[3]))
-    cache[:, decoding.slot_of_token, :, decoding.positions] = torch.cat([key.to(value.dtype), value]).permute(
-        2, 0, 1, 3
-    )
+    new = torch.cat([key.to(value.dtype), value])
+    cache[:, decoding.slot_of_token, :, decoding.positions] = new.permute(2, 0, 1, 3)
     if decoding.pack:
         return packed_attention(module, query, key, value, None, pack=decoding.pack, **options)
 
     age = decoding.positions.view(-1, 1, 1, 1) - torch.arange(decoding.length, device=key.device)
     visible = age >= 0 if not (window := options.get("sliding_window")) else (age >= 0) & (age < window)
-    # The query heads that share a key head stand in as its queries, so the cache is read once and never copied.
+    # Query heads that share a KV head are passed as that head's queries, so the cache is read once and not copied.
     queries = query[0].transpose(0, 1).reshape(count, heads, -1, dim).to(value.dtype)
     keys, values = cache[:, :count, :, : decoding.length]
     output = attend(queries, keys, values, visible, options.get("scaling") or dim**-0.5, options.get("softcap"))
@@ -152,12 +158,12 @@ AttentionInterface.register(_ATTENTION, _attention)
 
 
 class _Slots:
-    """The completions in progress, in the first slots of the key and value caches."""
+    """The completions in progress. They always occupy the first slots of the KV cache."""
 
     def __init__(
         self, model: Any, kernels: Kernels, capacity: int, choose: Callable[[list[Completion], Tensor], Any]
     ) -> None:
-        """`choose` gives each completion its next token, from its line of the logits."""
+        """`choose` gives each completion its next token, from its row of the logits."""
         self.completions: list[Completion] = []
         self._model, self._capacity, self._choose = causal_lm(model), capacity, choose
         self._device, self._kernel = model.device, kernels.attention
@@ -166,7 +172,7 @@ class _Slots:
 
     def run(self, waiting: deque[Completion]) -> Iterator[Completion]:
         while waiting or self.completions:
-            # A pass for one new prompt costs about as much as a step, so they come in a few at a time.
+            # A prefill of one prompt costs about as much as a decoding step, so prompts are admitted a few at a time.
             if waiting and self._capacity - len(self.completions) >= min(len(waiting), max(1, self._capacity // 16)):
                 self.admit(waiting)
             else:
@@ -175,7 +181,7 @@ class _Slots:
 
     def admit(self, waiting: deque[Completion]) -> None:
         new: list[Completion] = []
-        room = _PROMPT_TOKENS_A_PASS[self._device.type]
+        room = _PREFILL_TOKENS[self._device.type]
         while waiting and room > 0 and len(self.completions) + len(new) < self._capacity:
             new.append(waiting.popleft())
             room -= len(new[-1].prompt)
@@ -189,20 +195,15 @@ class _Slots:
         self._forward(distinct, pack.input_ids, _Pass(self._caches, self._capacity, *layout), pack.predictors)
 
     def step(self) -> None:
-        lengths = [len(completion.prompt) + len(completion.tokens) for completion in self.completions]
-        rows = [
-            [completion.tokens[-1] for completion in self.completions],
-            range(len(lengths)),
-            [length - 1 for length in lengths],
-        ]
-        tokens, slots, positions = to_device(np.array(rows), self._device)
-        self._forward(
-            self.completions, tokens, _Pass(self._caches, self._capacity, slots, positions, max(lengths)), slots
-        )
+        last_tokens = [completion.tokens[-1] for completion in self.completions]
+        lengths = np.array([len(completion.prompt) + len(completion.tokens) for completion in self.completions])
+        tokens, slots, positions = to_device(np.array([last_tokens, range(len(lengths)), lengths - 1]), self._device)
+        layout = _Pass(self._caches, self._capacity, slots, positions, int(lengths.max()))
+        self._forward(self.completions, tokens, layout, slots)
 
     @torch.inference_mode()
     def release(self) -> list[Completion]:
-        """Takes out the completions that are done. Those in the last slots move up into theirs."""
+        """Removes and returns the completions that are done. Those in the last slots move into the freed ones."""
         done = [completion for completion in self.completions if completion.is_done]
         left = len(self.completions) - len(done)
         holes = [slot for slot in range(left) if self.completions[slot].is_done]
@@ -246,7 +247,7 @@ def _decode_padded(model: Any, completions: list[Completion], end_tokens: Collec
 
     # The model's own defaults, such as a repetition penalty, would change the logits first.
     plain = GenerationConfig(eos_token_id=end, pad_token_id=end)
-    defaults = applied([(causal_lm(model), "generation_config", plain), *NO_DOWNLOADS])
+    defaults = applied([(causal_lm(model), "generation_config", plain)])
     with fast_matmuls(model.device, model.dtype), any_shape_attention(), defaults:
         causal_lm(model).generate(
             input_ids=inputs.to(model.device),

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible address: its key, its time limit and its errors. The client retries, and honours Retry-After."""
+"""An OpenAI-compatible endpoint: its key, its time limit and its errors. The OpenAI client does the retrying."""
 
 import asyncio
 import os
@@ -18,8 +18,10 @@ from fdpo_ds.generation.settings import RequestSettings
 
 _OPENAI = "https://api.openai.com/v1"
 _LISTING_RETRIES = 2
-_TELLING_IN_AN_ERROR, _TELLING_IN_A_REPLY = 8, 16
-"""How many characters of a key in a row give it away. A reply is ordinary text, which a short piece may match."""
+_KEY_PIECE_IN_ERROR, _KEY_PIECE_IN_REPLY = 8, 16
+"""A piece of a key this long is redacted. It is longer for a reply, whose ordinary text a short piece may match."""
+_UNUSABLE = (openai.APIConnectionError, openai.AuthenticationError, openai.RateLimitError, openai.InternalServerError)
+"""After one of these, no request would work. Other errors only mean that the server cannot list its models."""
 
 Value = TypeVar("Value")
 
@@ -32,12 +34,12 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def start(call: Coroutine[Any, Any, Value]) -> Future[Value]:
-    """Calls are coroutines because those can be cancelled, and a thread that waits for a hung server cannot."""
+    """Runs a call in the background. A coroutine can be cancelled, and a thread that waits for a hung server cannot."""
     return asyncio.run_coroutine_threadsafe(call, _loop())
 
 
 class _DeadlineClient(openai.DefaultAsyncHttpxClient):
-    """httpx's own time limit starts again with every byte, so a reply that drips would never reach it."""
+    """Limits the time for a whole reply. httpx's own limit restarts with every byte, so a slow reply never hits it."""
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         options["stream"] = False
@@ -50,7 +52,7 @@ class _DeadlineClient(openai.DefaultAsyncHttpxClient):
 
 @contextmanager
 def _openai_variables(are_visible: bool) -> Iterator[None]:
-    """The client reads its organization, project and headers from them, and has no option against that."""
+    """Hides the OPENAI_ variables. The client always reads its organization, project and headers from them."""
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_") and not are_visible}
     try:
         yield
@@ -61,7 +63,7 @@ def _openai_variables(are_visible: bool) -> Iterator[None]:
 class Endpoint:
     def __init__(self, url: str, key_variable: str, settings: RequestSettings) -> None:
         self.url, self.concurrency, self.timeout = url, settings.concurrency, settings.request_timeout
-        # What is meant for OpenAI goes to OpenAI alone, whatever else the address names.
+        # OpenAI's key and variables are sent only to OpenAI's own address.
         self._key_variable = "OPENAI_API_KEY" if url == _OPENAI and not os.getenv(key_variable) else key_variable
         self._key = os.getenv(self._key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -86,12 +88,7 @@ class Endpoint:
 
         try:
             return start(listed()).result()
-        except (
-            openai.APIConnectionError,
-            openai.AuthenticationError,
-            openai.RateLimitError,
-            openai.InternalServerError,
-        ) as error:
+        except _UNUSABLE as error:
             if getattr(error, "status_code", None) == 501:
                 return {}
             raise self.fatal(error) from None
@@ -99,10 +96,10 @@ class Endpoint:
             return {}
 
     def without_key(self, text: str, is_error: bool = False) -> str:
-        """Some servers repeat the key, whole or in part."""
-        key, size = self._key, _TELLING_IN_AN_ERROR if is_error else _TELLING_IN_A_REPLY
+        """Redacts the key, which some servers echo whole or in part."""
+        key, size = self._key, _KEY_PIECE_IN_ERROR if is_error else _KEY_PIECE_IN_REPLY
         # A placeholder, such as EMPTY, is no secret, and a reply may well use that word.
-        is_placeholder = len(key) < _TELLING_IN_AN_ERROR or (key.isalpha() and len(key) < _TELLING_IN_A_REPLY)
+        is_placeholder = len(key) < _KEY_PIECE_IN_ERROR or (key.isalpha() and len(key) < _KEY_PIECE_IN_REPLY)
         if not key or (is_placeholder and not is_error):
             return text
         text = text.replace(key, "…")

@@ -16,7 +16,7 @@ from fdpo_ds.generation.replies import Reply, Request, Responder, Store
 from fdpo_ds.generation.sampling import Completion
 from fdpo_ds.generation.settings import LocalModelSettings
 from fdpo_ds.generation.thinking import markup_tokens, opens_thought
-from fdpo_ds.generation.workers import decode_everywhere
+from fdpo_ds.generation.workers import Decoder
 from fdpo_ds.model.devices import dtype_on, visible_devices
 from fdpo_ds.model.families import context_limit
 from fdpo_ds.model.files import ModelFiles
@@ -45,24 +45,24 @@ class LocalModel(Responder):
         day: date | None = None,
     ) -> None:
         self.name, self.tokenizer = name, tokenizer
-        self._files, self._settings, self._renderer = files, settings, Renderer(tokenizer, day)
-        self._template_arguments = template_arguments or {}
-        self._dtype = dtype_on(visible_devices()[0], settings.dtype)
+        self._renderer, self._template_arguments = Renderer(tokenizer, day), template_arguments or {}
         config = AutoConfig.from_pretrained(files.base, trust_remote_code=files.settings.trust_remote_code)
         self._context = (
             context_limit(config) or getattr(config.get_text_config(), "max_position_embeddings", 0) or 2**31
         )
         has_own = (files.base / "generation_config.json").exists()
         stated = (GenerationConfig.from_pretrained(files.base) if has_own else config.get_text_config()).eos_token_id
-        self._end_tokens = set(end_tokens(stated, tokenizer))
+        dtype, ends = dtype_on(visible_devices()[0], settings.dtype), set(end_tokens(stated, tokenizer))
+        self._decoder = Decoder(files, dtype, ends, settings)
         special = special_tokens(tokenizer)
+        # Special tokens are dropped from the text, except those that mark where the thinking starts and ends.
         markup = markup_tokens(special)
         self._skipped = {number for token, number in special.items() if token not in markup}
-        text = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, sorted(self._end_tokens)
-        # Only where they apply, so that other stores keep their names.
+        text = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, sorted(ends)
+        # These join the identity only where they apply, so that the stores of all other models keep their names.
         own_day = self._renderer.day != FIXED_DATE and self._renderer.day
         rare = filter(None, [self._template_arguments, own_day, sorted(markup)])
-        self.identity = hash_values(files.fingerprint, str(self._dtype), *text, *rare)
+        self.identity = hash_values(files.fingerprint, str(dtype), *text, *rare)
         self.store = Store(stores / self.identity)
 
     def opens_thought(self, request: Request) -> bool:
@@ -80,11 +80,7 @@ class LocalModel(Responder):
             room, watched = self._context - len(prompt), list(map(self._spellings, request.labels))
             sampling = request.temperature, request.top_p, request.seed or 0
             completions.append(Completion(index, prompt, min(request.max_tokens or room, room), *sampling, watched))
-        for completion in (
-            decode_everywhere(self._files, self._dtype, completions, self._end_tokens, self._settings)
-            if completions
-            else ()
-        ):
+        for completion in self._decoder.decode(completions) if completions else ():
             request = requests[completion.index]
             shown = [token for token in completion.tokens if token not in self._skipped]
             text = self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
@@ -103,7 +99,7 @@ class LocalModel(Responder):
         return self._renderer.prompt(messages, self._template_arguments)
 
     def _spellings(self, label: str) -> list[int]:
-        """With and without a leading space. SentencePiece adds one to a text's start, and none after a line break."""
+        """A label's token with and without a leading space. SentencePiece omits it only after a line break."""
         return list(
             {self.tokenizer(start + label, add_special_tokens=False).input_ids[-1] for start in ("", " ", "\n")}
         )

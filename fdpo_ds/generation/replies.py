@@ -1,4 +1,4 @@
-"""What any model is asked, what it replies, and the store that keeps a reply from being made twice."""
+"""Requests to a model, its replies, and the store on disk that keeps a reply from being generated twice."""
 
 import json
 import os
@@ -32,9 +32,9 @@ class Request:
     top_p: float = 1.0
     seed: int | None = None
     labels: tuple[str, ...] = ()
-    """If the reply is to be one of these tokens, their log-probs are wanted."""
+    """The tokens that a judge is to choose between. If there are any, the first token's log-probs are requested."""
     is_open_ended: bool = False
-    """max_tokens is only a guard, so a reply that ended serves under any other limit too."""
+    """max_tokens is only a safeguard and is left out of the key, so a finished reply is reused under any limit."""
 
     @cached_property
     def key(self) -> str:
@@ -47,9 +47,9 @@ class Reply:
     text: str = ""
     is_cut: bool = False
     top_logps: dict[str, float] = field(default_factory=dict)
-    """Of the first token."""
+    """The log-probs of candidates for the first token."""
     refused_fields: list[str] = field(default_factory=list)
-    """What had to be left out of the request."""
+    """The fields that had to be left out of the request."""
     failure: str | None = None
     created: float = field(default_factory=time.time)
 
@@ -66,7 +66,7 @@ def readable(message: dict[str, Any]) -> str:
 
 
 class Store:
-    """Lines are only appended, and each process has a file of its own, so jobs can share it on any filesystem."""
+    """One model's replies. Each process appends to a file of its own, so jobs can share a store on any filesystem."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder / f"v{STORE_VERSION}"
@@ -80,7 +80,7 @@ class Store:
                     self._replies.setdefault(key, []).append(reply)
 
     def replies(self, request: Request) -> list[Reply]:
-        """Oldest first. A request has several if it was made again, because its reply was of no use."""
+        """Oldest first. A request has several if it was repeated because its reply was unusable."""
         return [reply for reply in self._replies.get(request.key, ()) if not reply.failure]
 
     def add(self, request: Request, reply: Reply) -> None:
@@ -99,7 +99,7 @@ class Responder(ABC):
     store: Store
 
     def ask(self, requests: Sequence[Request], title: str) -> Generator[tuple[int, Reply], None, None]:
-        """Each request's position and a new reply, as they come. Equal requests share one."""
+        """Yields each request's position with a new reply, as replies arrive. Equal requests share one reply."""
         positions: dict[str, list[int]] = {}
         for position, request in enumerate(requests):
             positions.setdefault(request.key, []).append(position)
@@ -114,4 +114,4 @@ class Responder(ABC):
 
     @abstractmethod
     def _respond(self, requests: list[Request]) -> Generator[tuple[Request, Reply], None, None]:
-        """In any order. It stores each reply as it comes."""
+        """Yields each request with its reply, in any order, and stores each reply as it arrives."""

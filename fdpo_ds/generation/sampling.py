@@ -1,4 +1,4 @@
-"""Choosing the next token. Each sequence has random numbers of its own, so its batch does not decide its text."""
+"""Chooses the next token. Each sequence has its own random generator, so its text does not depend on its batch."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class Completion:
     top_p: float = 1.0
     seed: int = 0
     watched: Sequence[list[int]] = ()
-    """Sets of tokens. Each set's log-prob at the first step is wanted."""
+    """Sets of tokens, such as the spellings of a judge's label. `watched_logps` gets each set's first-step log-prob."""
     tokens: list[int] = field(default_factory=list)
     watched_logps: list[float] = field(default_factory=list)
     has_stopped: bool = False
@@ -36,13 +36,11 @@ class Completion:
 
 
 def extend(completions: Sequence[Completion], logits: Tensor, end_tokens: Collection[int]) -> list[int]:
-    """Gives each completion one token, from its line of the [completions, vocabulary] logits. Returns those tokens."""
+    """Gives each completion one token, from its row of the [completions, vocabulary] logits. Returns those tokens."""
     logits = logits.float()
-    for completion, line in zip(completions, logits, strict=True):
+    for completion, row in zip(completions, logits, strict=True):
         if completion.watched and not completion.tokens:
-            completion.watched_logps = [
-                line.log_softmax(0)[tokens].logsumexp(0).item() for tokens in completion.watched
-            ]
+            completion.watched_logps = [row.log_softmax(0)[ids].logsumexp(0).item() for ids in completion.watched]
     tokens = _choose(completions, logits).tolist()
     if min(tokens) < 0:
         raise UserError("The model gives logits that are not finite. Check its weights.")
@@ -54,21 +52,17 @@ def extend(completions: Sequence[Completion], logits: Tensor, end_tokens: Collec
 
 
 def _choose(completions: Sequence[Completion], logits: Tensor) -> Tensor:
-    """By inverting the cumulative distribution. -1 stands for a line that is not finite."""
+    """Samples by inverting the cumulative distribution. Gives -1 for a row of logits that is not finite."""
     highest, tokens = logits.max(1, keepdim=True)
     if any(completion.temperature for completion in completions):
-        columns = [
-            [completion.temperature, completion.top_p, 1 - completion.random.random()] for completion in completions
-        ]
+        columns = [[one.temperature, one.top_p, 1 - one.random.random()] for one in completions]
         temperature, top_p, draw = logits.new_tensor(columns).split(1, 1)
         weights = (logits - highest).div_(temperature.clamp(min=1e-6)).exp_()
         if any(completion.top_p < 1 for completion in completions):
             ranked = weights.sort(1, descending=True).values
             sums = ranked.cumsum(1)
-            smallest_kept = ranked.gather(
-                1, torch.searchsorted(sums, top_p * sums[:, -1:]).clamp(max=sums.shape[1] - 1)
-            )
-            weights = weights.where(weights >= smallest_kept, 0)
+            last_kept = torch.searchsorted(sums, top_p * sums[:, -1:]).clamp(max=sums.shape[1] - 1)
+            weights = weights.where(weights >= ranked.gather(1, last_kept), 0)
         sums = weights.cumsum_(1)
         tokens = torch.searchsorted(sums, draw * sums[:, -1:]).where(temperature > 0, tokens)
     return tokens.where(highest.isfinite(), -1).squeeze(1)

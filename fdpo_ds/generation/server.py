@@ -1,4 +1,4 @@
-"""A model behind an OpenAI-compatible endpoint, asked in the fields that it accepts."""
+"""A model behind an OpenAI-compatible endpoint. Optional fields that the server refuses are left out of requests."""
 
 import json
 import re
@@ -23,6 +23,7 @@ _MOST_FAILURES_IN_A_ROW = 8
 _SECONDS_AFTER_CTRL_C = 1
 _SIGNS_OF_CUT = ("length", "model_length", "max_tokens")
 _SIGNS_OF_LIFE = (REFUSED, "HTTP 400", "HTTP 413", "HTTP 422")
+"""Failures that concern one request, and show that the server is up."""
 _SIGNS_OF_REFUSAL = {
     "logprobs": r"log_?probs",
     "temperature": r"temperature",
@@ -31,7 +32,7 @@ _SIGNS_OF_REFUSAL = {
     "max_tokens": r"max_tokens",
     "token limit": r"max_\w*tokens|output limit",
 }
-"""What a service may refuse, in the order in which it is given up, and how its error says so."""
+"""The fields that a server may refuse, in the order in which they are dropped, and a pattern for each one's error."""
 _NEUTRAL_SAMPLING = {
     "top_k": -1,
     "min_p": 0.0,
@@ -43,28 +44,30 @@ _NEUTRAL_SAMPLING = {
 """A server fills in what a request leaves out from its own defaults, or from the model's generation_config.json."""
 _NEUTRAL_CONFIG = {"do_sample": True, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 """`transformers serve` refuses those fields, and takes them as a generation config."""
+_DECODING_FIELDS = ("generation_config", "stop_token_ids", "skip_special_tokens")
+_OPTIONAL_FOR_A_POLICY = ("seed", "max_tokens", *_NEUTRAL_SAMPLING, *_DECODING_FIELDS)
 
 
 class ServedModel(Responder):
-    """As a judge, it gives up any field that is refused. The result names that mode."""
+    """Used as it is for a judge, which can do without any field. The result's judge_mode names those it dropped."""
 
-    _negotiable: ClassVar[dict[str, str]] = _SIGNS_OF_REFUSAL
+    _optional_fields: ClassVar[dict[str, str]] = _SIGNS_OF_REFUSAL
 
     def __init__(self, endpoint: Endpoint, name: str, weights: Any, stores: Path) -> None:
-        """`weights` is all that is known of what the name stands for."""
+        """`weights` is whatever identifies the model behind `name`, and goes into the store's key."""
         self.name, self.identity = name, hash_values(endpoint.url, name, weights)
         self.store = Store(stores / self.identity)
         self._endpoint = endpoint
         self._refused: frozenset[str] = frozenset()
         # The first request goes alone, to find out what the service accepts.
-        self._room = 1
+        self._most_in_flight = 1
 
     def _respond(self, requests: list[Request]) -> Generator[tuple[Request, Reply], None, None]:
         running: dict[Future[Reply], Request] = {}
         waiting, failures, patience = iter(requests), 0, self._endpoint.timeout
         try:
             while True:
-                new = islice(waiting, self._room - len(running))
+                new = islice(waiting, self._most_in_flight - len(running))
                 running |= {start(self._reply(request)): request for request in new}
                 if not running:
                     return
@@ -77,7 +80,7 @@ class ServedModel(Responder):
                             "server, or lower --concurrency. The same command continues where this one stopped."
                         )
                     yield request, reply
-                self._room = self._endpoint.concurrency
+                self._most_in_flight = self._endpoint.concurrency
         except KeyboardInterrupt:
             patience = _SECONDS_AFTER_CTRL_C
             raise
@@ -96,7 +99,7 @@ class ServedModel(Responder):
                 reply = await self._send(request, refused)
             except openai.APIStatusError as error:
                 if (field := self._refused_field(error, request, refused)) == "token limit":
-                    # It takes no brief request, which is the same as not finishing in one.
+                    # The server refuses so low a limit. That counts as being cut off, so a higher one is tried.
                     return Reply(is_cut=True)
                 if field:
                     refused |= {field}
@@ -120,7 +123,7 @@ class ServedModel(Responder):
         if error.status_code not in (400, 403, 422, 500, 501) or re.search("context", said, re.I):
             return None
         sent = {*self._fields(request, refused), *["token limit"] * (not request.is_open_ended)}
-        signs = self._negotiable.items()
+        signs = self._optional_fields.items()
         return next((field for field, sign in signs if field in sent and re.search(sign, said, re.I)), None)
 
     def _fields(self, request: Request, refused: frozenset[str]) -> dict[str, Any]:
@@ -154,19 +157,9 @@ class ServedModel(Responder):
 
 
 class ServedPolicy(ServedModel):
-    """Samples as a model in this process does. An answer at another temperature is a wrong answer."""
+    """An evaluated model, which must sample as it would in process. It never drops temperature or top_p."""
 
-    _negotiable: ClassVar[dict[str, str]] = {
-        name: rf"\b{name}\b"
-        for name in (
-            "seed",
-            "max_tokens",
-            *_NEUTRAL_SAMPLING,
-            "generation_config",
-            "stop_token_ids",
-            "skip_special_tokens",
-        )
-    }
+    _optional_fields: ClassVar[dict[str, str]] = {name: rf"\b{name}\b" for name in _OPTIONAL_FOR_A_POLICY}
 
     def __init__(self, endpoint: Endpoint, name: str, weights: str, stores: Path, fields: dict[str, Any]) -> None:
         """`fields` go with every request."""
@@ -179,7 +172,7 @@ class ServedPolicy(ServedModel):
 
 
 def sampling_left_to_server(replies: list[Reply]) -> set[str]:
-    """The neutral values that reached it in neither form."""
+    """The neutral sampling values that the server took neither as fields nor in a generation config."""
     refused = {field for reply in replies for field in reply.refused_fields}
     took_config = "top_k" in refused and "generation_config" not in refused
     return refused & _NEUTRAL_SAMPLING.keys() - ({*_NEUTRAL_CONFIG, "repeat_penalty"} if took_config else set())
@@ -190,7 +183,7 @@ def _is_cut(choice: Any) -> bool:
 
 
 def _text_of(message: dict[str, Any]) -> str:
-    """As the model wrote it, where the server has parsed out its thinking and its tool calls."""
+    """The whole reply as one text, including the thinking and the tool calls that the server has parsed out."""
     thought, content = message.get("reasoning_content") or message.get("reasoning") or "", message.get("content") or ""
     if isinstance(content, list):
         # Mistral's reasoning models reply in parts, and their thinking is in parts again.

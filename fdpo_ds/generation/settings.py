@@ -55,7 +55,7 @@ class GenerationSettings(RequestSettings, LocalModelSettings):
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from the likeliest tokens that make up this share. A model's own sampling defaults are not used."""
     max_new_tokens: PositiveInt | None = None
-    """The longest answer. Default: 512 for validation, 2048 for AlpacaEval, 1024 for MT-Bench."""
+    """The token limit for an answer. Default: 512 for validation, 2048 for AlpacaEval, 1024 for MT-Bench."""
     server_url: Annotated[Url | None, SECRET] = None
     """Get answers from this OpenAI-compatible server. Its key is $SERVER_API_KEY. Default: generate in process."""
     served_model_name: str | None = None

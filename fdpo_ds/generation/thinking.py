@@ -1,4 +1,4 @@
-"""Telling a model's thinking from what it then says, in the markup of each model family."""
+"""Separates a model's thinking from its answer, in the markup of each model family."""
 
 import re
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ _ANY_MARKUP = re.compile("|".join(map(re.escape, [*_MARKUP, *_MARKUP.values()]))
 
 
 def without_thinking(text: str, is_in_thought: bool | None = None) -> str:
-    """Empty if the thought never ends. `is_in_thought` is whether the prompt opened one. None is maybe."""
+    """The answer, or "" if the thinking never ends. `is_in_thought` says if the prompt opened a thought, if known."""
     start = 0 if is_in_thought is False else _end_of_unopened_thought(text)
     if is_in_thought and not start:
         return ""
@@ -46,7 +46,7 @@ def has_thinking(text: str) -> bool:
 
 
 def with_thinking(thought: str, said: str) -> str:
-    """One text again, for a server that gives the two apart."""
+    """Joins the thinking and the answer, for a server that returns them separately."""
     return f"<think>{thought.replace('</think>', '')}</think>{said}" if thought else said
 
 
@@ -55,7 +55,7 @@ def opens_thought(prompt: str) -> bool:
 
 
 def start_in_thought(replies: Iterable[str]) -> bool:
-    """Whether an unseen template opens a thought: most whole replies then close one that they never open."""
+    """Whether a server's chat template opens a thought. If it does, most replies close one that they never opened."""
     signs = [bool(_end_of_unopened_thought(text)) for text in replies]
     return 2 * sum(signs) > len(signs)
 

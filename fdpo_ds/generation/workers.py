@@ -1,7 +1,9 @@
-"""Decoding on every device: in this process for one, and in a process each for several."""
+"""Decodes on all visible devices: in this process if there is one, and otherwise in one process for each."""
 
 import multiprocessing
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -16,55 +18,52 @@ from fdpo_ds.model.devices import release_memory, visible_devices
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.loading import load_model
 
-_FEWEST_FOR_A_DEVICE = 8
+_FEWEST_PER_DEVICE = 8
+"""With fewer completions, loading another copy of the model would take longer than it saves."""
+
+_Job = Callable[[], Iterator[Completion]]
 
 
-def decode_everywhere(
-    files: ModelFiles,
-    dtype: torch.dtype,
-    completions: list[Completion],
-    end_tokens: Collection[int],
-    settings: LocalModelSettings,
-) -> Iterator[Completion]:
-    devices = visible_devices()[: max(1, len(completions) // _FEWEST_FOR_A_DEVICE)]
-    completions = sorted(completions, key=lambda completion: len(completion.prompt))
-    shares = [
-        (files, device, dtype, completions[number :: len(devices)], end_tokens, settings)
-        for number, device in enumerate(devices)
-    ]
-    return _decode_on(*shares[0]) if len(shares) == 1 else _in_processes(shares)
+@dataclass(frozen=True)
+class Decoder:
+    """A model that is loaded only while it decodes. Each device gets a copy of it and a share of the completions."""
+
+    files: ModelFiles
+    dtype: torch.dtype
+    end_tokens: Collection[int]
+    settings: LocalModelSettings
+
+    def decode(self, completions: list[Completion]) -> Iterator[Completion]:
+        """Yields each completion as soon as it is done."""
+        devices = visible_devices()[: max(1, len(completions) // _FEWEST_PER_DEVICE)]
+        completions = sorted(completions, key=lambda completion: len(completion.prompt))
+        jobs = [partial(self._decode_on, device, completions[i :: len(devices)]) for i, device in enumerate(devices)]
+        return jobs[0]() if len(jobs) == 1 else _in_processes(jobs)
+
+    def _decode_on(self, device: torch.device, completions: list[Completion]) -> Iterator[Completion]:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        try:
+            model = load_model(self.files, self.dtype, device=device).to(device).eval()
+            # An adapter loads in float32. Buffers keep their dtype, since bfloat16 would blur the rotary frequencies.
+            for name, weight in model.named_parameters():
+                weight.data = weight.data.to(self.dtype) if "lora_" in name else weight.data
+            yield from decode(model, completions, self.end_tokens, self.settings.generation_batch_size, self.settings)
+        except torch.OutOfMemoryError:
+            raise UserError(
+                f"{self.files.base_name} ran out of memory on {device}. Lower --generation_batch_size or "
+                "--max_new_tokens. A model that needs several GPUs can be served, with vLLM for example, "
+                "and named by its URL."
+            ) from None
+        finally:
+            model = None
+            release_memory()
 
 
-def _decode_on(
-    files: ModelFiles,
-    device: torch.device,
-    dtype: torch.dtype,
-    completions: list[Completion],
-    end_tokens: Collection[int],
-    settings: LocalModelSettings,
-) -> Iterator[Completion]:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    try:
-        model = load_model(files, dtype, device=device).to(device).eval()
-        # An adapter loads in float32. Buffers stay as they are: bfloat16 would blur the rotary frequencies.
-        for name, weight in model.named_parameters():
-            weight.data = weight.data.to(dtype) if "lora_" in name else weight.data
-        yield from decode(model, completions, end_tokens, settings.generation_batch_size, settings)
-    except torch.OutOfMemoryError:
-        raise UserError(
-            f"{files.base_name} ran out of memory on {device}. Lower --generation_batch_size or --max_new_tokens. "
-            "A model that needs several GPUs can be served, with vLLM for example, and named by its URL."
-        ) from None
-    finally:
-        model = None
-        release_memory()
-
-
-def _worker(parent: Connection, share: tuple[Any, ...]) -> None:
+def _worker(parent: Connection, job: _Job) -> None:
     quieten()
     try:
-        for completion in _decode_on(*share):
+        for completion in job():
             parent.send(completion)
     except Exception as error:
         parent.send(error if isinstance(error, UserError) else RuntimeError(first_line(error)))
@@ -72,13 +71,16 @@ def _worker(parent: Connection, share: tuple[Any, ...]) -> None:
     parent.send(None)
 
 
-def _in_processes(shares: list[Any]) -> Iterator[Completion]:
-    """Threads would take turns: a decoding step is mostly Python. A worker whose parent is gone ends as it sends."""
+def _in_processes(jobs: Sequence[_Job]) -> Iterator[Completion]:
+    """Threads would wait for the GIL, because a decoding step is mostly Python.
+
+    If this process is killed, each worker exits when it next sends a completion.
+    """
     context, workers = multiprocessing.get_context("spawn"), {}
     try:
-        for share in shares:
+        for job in jobs:
             receiver, sender = context.Pipe(duplex=False)
-            workers[receiver] = context.Process(target=_worker, args=(sender, share), daemon=True)
+            workers[receiver] = context.Process(target=_worker, args=(sender, job), daemon=True)
             workers[receiver].start()
             sender.close()
         busy: list[Any] = list(workers)

@@ -14,7 +14,7 @@ class JudgeSettings(RequestSettings):
     judge_url: Annotated[Url | None, SECRET] = None
     """An OpenAI-compatible endpoint. Its key is $JUDGE_API_KEY, or $OPENAI_API_KEY for https://api.openai.com/v1."""
     judge_max_tokens: PositiveInt | None = None
-    """The longest reply of a judge, with its reasoning. Default: the server's own limit, or 8192 in process."""
+    """The token limit for a judge's reply, with its reasoning. Default: the server's own limit, or 8192 in process."""
     max_failed_share: float = Field(0.05, ge=0, lt=1)
     """Stop with an error if more than this share of one model's judgments is unusable."""
 

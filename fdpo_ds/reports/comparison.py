@@ -31,7 +31,7 @@ _SUMMARY_HEADER = ["", "Seeds", "Epoch", "Pairs", *(title for title, _ in _SUMMA
 class Group:
     label: str
     runs: list[Run]
-    """They have taken the same steps, and so have the same snapshots."""
+    """They differ only by seed. They have taken the same steps, and have snapshots at the same ones."""
 
     @property
     def snapshots(self) -> list[tuple[Snapshot, ...]]:
@@ -52,7 +52,7 @@ class Table:
 
 
 def mean_and_margin(values: Any) -> tuple[Any, Any]:
-    """Over the first axis, with the half-width of Student's 95% interval, or None for a single run."""
+    """The mean over the first axis, and the half-width of Student's 95% interval, which is None for one value."""
     values = np.asarray(values, float)
     count = len(values)
     return values.mean(0), None if count == 1 else stdtrit(count - 1, 0.975) * values.std(0, ddof=1) / count**0.5
@@ -67,7 +67,7 @@ def group_runs(runs: list[Run]) -> list[Group]:
     # How often a run saved, or on what hardware, does not make it another experiment.
     deciding = _SOURCES.union(*(run.identity for run in runs))
     names = sorted(deciding.intersection(differing_settings(runs)) - {*_SEEDS, "divergence"})
-    # Settings can differ in words alone, as all pairs and a sample that covers them do.
+    # Two values can mean the same, as track_pairs=all and a sample that covers all pairs do.
     names = [name for name in names if name in _SOURCES or len({str(run.identity.get(name)) for run in runs}) > 1]
     members: dict[Any, list[Run]] = {}
     repeats: Counter[Any] = Counter()
@@ -80,7 +80,7 @@ def group_runs(runs: list[Run]) -> list[Group]:
             experiment(run.identity),
             *(run.facts.get(fact) for fact in _MUST_MATCH),
         )
-        # A second run with the same seed is no new sample, and would make the interval look tighter than it is.
+        # A second run with the same seed is not a new sample, and would make the interval look tighter than it is.
         seeds = tuple(run.settings.get(name) for name in sorted(_SEEDS))
         repeats[key, seeds] += 1
         members.setdefault((*key, repeats[key, seeds]), []).append(run)
@@ -92,7 +92,7 @@ def group_runs(runs: list[Run]) -> list[Group]:
 
 def cautions(runs: list[Run]) -> list[str]:
     notes = [f"{run.name} has failed. {run.failure}" for run in runs if run.failure]
-    notes += [f"{run.name} {verdict}" for run in runs if not run.failure and (verdict := _verdict(run))]
+    notes += [f"{run.name} {warning}" for run in runs if not run.failure and (warning := _health_warning(run))]
     for fact, what in _MUST_MATCH.items():
         sides: dict[Any, list[str]] = {}
         for run in runs:
@@ -110,8 +110,8 @@ def cautions(runs: list[Run]) -> list[str]:
     return notes
 
 
-def _verdict(run: Run) -> str | None:
-    # The first release did not log this, but its snapshots have it.
+def _health_warning(run: Run) -> str | None:
+    # The first release did not log this metric, but it can be computed from the snapshots.
     falls = {
         one.step: {
             "displacement/train/logratios/chosen_per_token": one.chosen.sum() / one.columns["chosen_tokens"].sum()
@@ -123,6 +123,7 @@ def _verdict(run: Run) -> str | None:
 
 
 def cell(values: list[float], pattern: str) -> str:
+    """The mean over seeds with its margin, or a dash if any value is missing."""
     if np.isnan(values).any():
         return "–"
     mean, margin = mean_and_margin(values)
@@ -131,7 +132,7 @@ def cell(values: list[float], pattern: str) -> str:
 
 
 def displacement_table(groups: list[Group]) -> Table:
-    """At each group's last snapshot."""
+    """The chosen log-ratios at each group's last snapshot."""
     rows = []
     for group in groups:
         if group.snapshots:
@@ -143,7 +144,7 @@ def displacement_table(groups: list[Group]) -> Table:
 
 
 def steps_table(groups: list[Group]) -> Table:
-    """Over the last epoch's steps, for the groups whose snapshots do not hold every pair."""
+    """The chosen log-ratios from the last epoch's steps, for the groups whose snapshots do not hold every pair."""
     rows, prefix = [], "displacement/steps/"
     for group in groups:
         ends = [[step for step in run.steps if f"{prefix}pairs" in step][-1:] for run in group.runs]
@@ -159,7 +160,7 @@ def _summary_row(group: Group, epoch: float, pairs: str, summaries: list[dict[st
 
 
 def monotone_table(groups: list[Group]) -> Table:
-    """The paper's Table 3."""
+    """The paper's Table 3: how many chosen responses keep falling in every epoch."""
     rows = []
     for group in groups:
         by_run = [_chosen_by_epoch(run) for run in group.runs]
@@ -174,7 +175,7 @@ def monotone_table(groups: list[Group]) -> Table:
 
 
 def _chosen_by_epoch(run: Run) -> list[np.ndarray]:
-    """Up to the first epoch whose snapshot is lost."""
+    """The chosen log-ratios at the end of each epoch, up to the first epoch whose snapshot is missing."""
     ends = [one for one in run.snapshots if one.ends_epoch]
     return [one.chosen for epoch, one in enumerate(ends, 1) if one.epoch == epoch]
 
@@ -184,7 +185,7 @@ def final_metrics_table(groups: list[Group]) -> Table:
         "loss": ("Last step's loss", ".4f"),
         "eval_loss": ("Validation loss", ".4f"),
         "eval_rewards/accuracies": ("Validation accuracy", ".1%"),
-        "eval_displacement/share": ("Validation winners below 0", ".1%"),
+        "eval_displacement/share": ("Validation chosen below 0", ".1%"),
     }
 
     def latest(run: Run, name: str) -> float:
@@ -201,8 +202,7 @@ def final_metrics_table(groups: list[Group]) -> Table:
 def settings_table(runs: list[Run]) -> Table:
     """What differs between several runs, or all that one run has set."""
     if len(runs) == 1:
-        return Table(
-            ["Setting", "Value"], [[name, str(value)] for name, value in runs[0].settings.items() if value is not None]
-        )
+        rows = [[name, str(value)] for name, value in runs[0].settings.items() if value is not None]
+        return Table(["Setting", "Value"], rows)
     names = differing_settings(runs)
     return Table(["Run", *names], [[run.name, *(str(run.settings.get(name)) for name in names)] for run in runs])

@@ -1,4 +1,4 @@
-"""Figures of runs. The numbered ones follow the paper's."""
+"""Figures of training runs: the curves, and the paper's Figures 3, 6 and 7."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -10,6 +10,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullFormatter
+from scipy.stats import spearmanr
 
 from fdpo_ds.reports.comparison import Group, mean_and_margin
 from fdpo_ds.reports.plotting import panels, pen, title
@@ -25,9 +26,9 @@ CURVES = {
     "rewards/accuracies": "Accuracy on log-ratios",
     "logratios/chosen": "Chosen log-ratio",
     "logratios/rejected": "Rejected log-ratio",
-    "displacement/share": "Share of winners below 0",
+    "displacement/share": "Share of chosen log-ratios below 0",
     "beta/effective_chosen": "Effective β, chosen",
-    "beta/clip_share": "Share of scores clipped",
+    "beta/clip_share": "Share of link values clipped",
     "grad_norm": "Gradient norm",
 }
 
@@ -37,9 +38,9 @@ def _line(axes: Axes, x: Any, by_seed: Any, index: int, **options: Any) -> None:
     look: dict[str, Any] = pen(index) | {"marker": "." if len(x) == 1 else None} | options
     axes.plot(x, mean, **look)
     if margin is not None:
-        # The view follows the means: with two seeds, an interval can be many times their range.
-        meta = np.column_stack([np.concatenate([x, x[::-1]]), np.concatenate([mean - margin, (mean + margin)[::-1]])])
-        axes.add_collection(PolyCollection([meta], color=look["color"], alpha=0.12, linewidth=0), autolim=False)
+        # The axis limits follow the means alone, because with two seeds an interval can be many times their range.
+        band = np.column_stack([np.concatenate([x, x[::-1]]), np.concatenate([mean - margin, (mean + margin)[::-1]])])
+        axes.add_collection(PolyCollection([band], color=look["color"], alpha=0.12, linewidth=0), autolim=False)
 
 
 def _legend(figure: Figure, groups: list[Group]) -> None:
@@ -57,7 +58,7 @@ def _log_scale(axes: Axes) -> None:
 
 
 def _thinned(values: Sequence[float]) -> np.ndarray:
-    """Means over runs of steps, so that a long run stays readable and small."""
+    """Means over windows of steps, so that the figure of a long run stays readable and small."""
     return np.array([part.mean() for part in np.array_split(np.array(values, float), min(len(values), _MOST_POINTS))])
 
 
@@ -70,9 +71,7 @@ def curves(groups: list[Group]) -> Figure:
             _line(axes, _thinned([step["step"] for step in steps]), by_seed, index, linewidth=1.2)
             if due := [i for i, step in enumerate(steps) if f"eval_{name}" in step]:
                 means = np.array([[run.steps[i].get(f"eval_{name}") for i in due] for run in group.runs], float).mean(0)
-                axes.plot(
-                    [steps[i]["step"] for i in due], means, "o", color=pen(index)["color"], markerfacecolor="white"
-                )
+                axes.plot([steps[i]["step"] for i in due], means, "o", color=pen(index)["color"], mfc="white")
         drawn = np.concatenate([line.get_ydata() for line in axes.lines])
         drawn = drawn[np.isfinite(drawn)]
         if len(drawn) and 0 < 100 * drawn.min() < drawn.max():
@@ -102,15 +101,14 @@ def histograms(groups: list[Group]) -> Figure:
     figure, grid = panels(len(epochs), sharey=True)
     for axes, epoch in zip(grid, epochs, strict=True):
         everything = np.concatenate([[0], *pooled[epoch].values()])
-        edges = np.histogram_bin_edges(
-            everything[np.isfinite(everything)], int(np.clip(len(everything) ** 0.5, 10, 60))
-        )
+        bins = int(np.clip(len(everything) ** 0.5, 10, 60))
+        edges = np.histogram_bin_edges(everything[np.isfinite(everything)], bins)
         for index, values in pooled[epoch].items():
             axes.stairs(np.histogram(values, edges)[0] / len(values), edges, linewidth=1.3, **pen(index))
         axes.axvline(0, color="0.6", linewidth=0.8)
         axes.set(title=f"Epoch {epoch:.3g}", xlabel="Chosen log-ratio")
     _log_scale(grid[0])
-    grid[0].set_ylabel("Share of winners")
+    grid[0].set_ylabel("Share of chosen responses")
     _legend(figure, groups)
     return figure
 
@@ -166,7 +164,7 @@ def ches(groups: list[Group]) -> Figure:
         axes.plot([np.median(x[part]) for part in tenths], [np.median(y[part]) for part in tenths], "k.-")
         heading = title(group.label)
         if np.ptp(x) > 0 and np.ptp(y) > 0:
-            heading += f"\nrank correlation {np.corrcoef(x.argsort().argsort(), y.argsort().argsort())[0, 1]:+.2f}"
+            heading += f"\nSpearman's ρ = {spearmanr(x, y).statistic:+.2f}"
         axes.set(title=heading, xlabel="Length-normalised CHES")
     grid[0].set_ylabel("Last chosen log-ratio")
     return figure

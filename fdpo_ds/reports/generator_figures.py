@@ -1,4 +1,4 @@
-"""The paper's Figures 1 and 4, in which one generator, `own`, can stand out."""
+"""The paper's Figures 1 and 4, which compare generators. The one named `own` is highlighted."""
 
 import math
 from itertools import product
@@ -21,9 +21,8 @@ def _properties(generators: dict[str, Generator], own: str) -> Figure:
         cells.setdefault((generator.dpo_inducing.value, generator.displacement_resistant.value), []).append(name)
     columns, rows = ([False, True] + [None] * any(cell[axis] is None for cell in cells) for axis in (0, 1))
     for (x, inducing), (y, resistant) in product(enumerate(columns), enumerate(rows)):
-        axes.add_patch(
-            Rectangle((x - 0.49, y - 0.48), 0.98, 0.96, color="#dff0df" if inducing and resistant else "0.95")
-        )
+        colour = "#dff0df" if inducing and resistant else "0.95"
+        axes.add_patch(Rectangle((x - 0.49, y - 0.48), 0.98, 0.96, color=colour))
         names = cells.get((inducing, resistant), [])
         for line, name in enumerate(names):
             height = y + 0.16 * ((len(names) - 1) / 2 - line)
@@ -52,9 +51,8 @@ def _curves(generators: dict[str, Generator], own: str) -> Figure:
             axes.plot(generator.argmin, f(generator.argmin), "o", color=look["color"])
             lowest = min(lowest, f(generator.argmin))
     axes.axvline(1, color="0.6", linewidth=0.8)
-    axes.set(
-        xlabel="t = π / π_ref", ylabel="f(t)", ylim=(1.3 * lowest, 1.5), title="Generators, with a dot at each minimum"
-    )
+    axes.set(xlabel="t = π / π_ref", ylabel="f(t)", ylim=(1.3 * lowest, 1.5))
+    axes.set_title("Generators, with a dot at each minimum")
     figure.legend(lines, list(map(plotting.title, generators)), loc="outside right center")
     return figure
 

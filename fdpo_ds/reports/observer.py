@@ -16,6 +16,6 @@ class ReportWriter(Observer):
 
         try:
             log.info("Report: %s", write_report([Run.read(self.folder.path)], self.folder.report))
-        except Exception as error:  # A figure or a side record is no reason to lose the model, which is saved next.
+        except Exception as error:  # A failed report must not cost the model, which is saved next.
             problem = first_line(error).rstrip(".")
             log.warning("The report failed: %s. `fdpo report %s` tries again.", problem, self.folder.path)

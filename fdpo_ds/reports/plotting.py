@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 _STYLE: Any = {
-    # Labels are users' text, in which a dollar sign is a dollar sign.
+    # Labels hold users' text, in which a dollar sign must not start a formula.
     "text.parse_math": False,
     "axes.formatter.useoffset": False,
     "axes.spines.top": False,
@@ -47,10 +47,10 @@ def panels(count: int, most_columns: int = 4, **options: Any) -> tuple[Figure, l
 
 
 def save(figure: Figure, stem: Path) -> Path:
-    """As PNG and PDF. Returns the PNG's path."""
+    """Saves it as PNG and PDF. Returns the PNG's path."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(stem.with_suffix(".png"))
-    # The layout is settled, and working it out is half of the time.
+    # Keep the PNG's layout for the PDF, since computing it takes half of the time.
     figure.set_layout_engine("none")
     figure.savefig(stem.with_suffix(".pdf"))
     return stem.with_suffix(".png")

@@ -1,4 +1,4 @@
-"""`fdpo report`: one self-contained page about one run or several, with its figures as PNG and PDF."""
+"""Writes one self-contained page about one run or several, with its figures as PNG and PDF."""
 
 import logging
 from base64 import b64encode
@@ -28,7 +28,7 @@ _OF_RESULTS = {"figure2_win_rates": result_figures.head_to_head, "figure5_catego
 
 
 def write_report(runs: list[Run], folder: Path, others: Sequence[Result] = ()) -> Path:
-    """`others` are results of models that are no run's, such as the reference."""
+    """`others` are the results of models that no run trained, such as the reference."""
     groups = comparison.group_runs(runs)
     tracked = [group for group in groups if group.snapshots]
     # Tracked groups come first, so that a group has one colour in every figure.

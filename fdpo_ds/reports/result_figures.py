@@ -1,4 +1,4 @@
-"""The paper's Figures 2 and 5."""
+"""Figures of evaluation results: the paper's Figures 2 and 5."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,10 +9,6 @@ from matplotlib.figure import Figure
 
 from fdpo_ds.reports import plotting
 from fdpo_ds.reports.result_tables import Series, by_protocol, estimate
-
-
-def _pen(series: Series, labels: Sequence[str]) -> dict[str, Any]:
-    return plotting.pen(labels.index(series.label))
 
 
 def _legend(figure: Figure, lines: dict[str, Any]) -> None:
@@ -33,7 +29,8 @@ def head_to_head(series: list[Series], labels: Sequence[str]) -> Figure | None:
             rates, margins = np.array([estimate(results, "win_rate") for results in one.by_epoch.values()], float).T
             # A win rate's interval ends at 0 and 100, however few the seeds.
             reach = np.minimum(margins, [rates, 100 - rates])
-            lines[one.label] = axes.errorbar(epochs, rates, reach, marker="o", capsize=3, **_pen(one, labels))
+            look = plotting.pen(labels.index(one.label))
+            lines[one.label] = axes.errorbar(epochs, rates, reach, marker="o", capsize=3, **look)
         axes.axhline(50, color="0.6", linewidth=0.8)
         protocol = own[0].first.protocol
         heading = plotting.title(f"Against {protocol['against']}") + "\n" + plotting.title(protocol["judge"])
@@ -61,7 +58,7 @@ def radar(series: list[Series], labels: Sequence[str]) -> Figure | None:
             epoch, results = list(one.by_epoch.items())[-1]
             ratings = [estimate(results, name)[0] for name in [*names, names[0]]]
             label = one.label + (f", epoch {epoch:.3g}" if epoch else "")
-            (lines[label],) = axes.plot(angles, ratings, marker=".", **_pen(one, labels))
+            (lines[label],) = axes.plot(angles, ratings, marker=".", **plotting.pen(labels.index(one.label)))
         axes.set_xticks(angles[:-1], [name.removeprefix("category/") for name in names])
         axes.tick_params(axis="x", pad=12)
         axes.set(ylim=(0, 10), title=plotting.title(f"MT-Bench, judged by {own[0].first.protocol['judge']}"))

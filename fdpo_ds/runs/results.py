@@ -1,7 +1,6 @@
 """One model's result on one benchmark, as results.json and a run's evaluations/ hold it."""
 
 import json
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -16,7 +15,7 @@ _DAMAGED = "Delete it, and run that `fdpo eval` again."
 
 
 class _Protocol(BaseModel):
-    """The entries that tables and figures read."""
+    """The entries of a protocol that tables and figures read."""
 
     prompts: int
     against: str = ""
@@ -41,57 +40,38 @@ def _checked_protocol(protocol: dict[str, Any]) -> dict[str, Any]:
     return protocol
 
 
-class _StoredResult(BaseModel):
-    model_config = ConfigDict(extra="allow")
+class Result(BaseModel):
+    """The metrics are the extra fields, so that they stand at the top level of the file, where scripts look."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
     __pydantic_extra__: dict[str, int | FiniteFloat | None]
 
-    format: int
+    format: int = RESULT_VERSION
     benchmark: str = Field(pattern=r"^[\w-]+$")
     model: str
     step: int | None
     epoch: float | None
     protocol: Annotated[dict[str, Any], AfterValidator(_checked_protocol)]
+    """The judge, the opponent, the prompts and the sampling. Only results with the same protocol are averaged."""
     judging: dict[str, Any]
-
-    def result(self) -> "Result":
-        metrics = dict(self.__pydantic_extra__)
-        return Result(self.benchmark, self.model, self.step, self.epoch, self.protocol, self.judging, metrics)
-
-
-class _StoredResults(BaseModel):
-    """An output folder's results.json, which has this list only if several models were evaluated."""
-
-    results: list[_StoredResult] | None = None
-
-
-@dataclass(frozen=True)
-class Result:
-    benchmark: str
-    model: str
-    step: int | None
-    epoch: float | None
-    protocol: dict[str, Any]
-    """The judge, the opponent, the prompts and the sampling. Only results that share it are averaged."""
-    judging: dict[str, Any]
-    metrics: dict[str, Any]
+    """The number of judgments, counted by mode and by reason for failing."""
 
     @classmethod
     def read(cls, file: Path) -> "Result":
-        return read_stored(file, _StoredResult, _DAMAGED, RESULT_VERSION).result()
+        return read_stored(file, cls, _DAMAGED, RESULT_VERSION)
 
-    def as_json(self) -> dict[str, Any]:
-        """The metrics stand at the top level, where scripts look for them."""
-        header: dict[str, Any] = {"format": RESULT_VERSION} | asdict(self)
-        metrics = header.pop("metrics")
-        return header | metrics
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self.__pydantic_extra__
 
     @property
     def key(self) -> str:
-        # The mode follows from the judge, and is unknown where every answer tied without a call.
+        """Names the benchmark and the protocol."""
+        # The judge's mode is left out. It is unknown when every answer tied without a call.
         return f"{self.benchmark}-{hash_values(self.protocol | {'judge_mode': None})[:12]}"
 
     def file_under(self, run: RunFolder) -> None:
-        file, text = run.result_file(self.step, self.key), as_text(self.as_json())
+        file, text = run.result_file(self.step, self.key), as_text(self.model_dump())
         if not file.exists() or file.read_bytes() != text.encode():
             with atomically(file) as draft:
                 draft.write_text(text)
@@ -103,6 +83,12 @@ class Result:
         return {f"{prefix}/{self.key[-4:]}/{name}": value for name, value in self.metrics.items() if value is not None}
 
 
+class _Results(BaseModel):
+    """An output folder's results.json, which has this list only if several models were evaluated."""
+
+    results: list[Result] | None = None
+
+
 def as_text(value: object) -> str:
     return json.dumps(value, indent=2, allow_nan=False) + "\n"
 
@@ -110,12 +96,12 @@ def as_text(value: object) -> str:
 def several_as_text(results: list[Result], summary: list[dict[str, Any]]) -> str:
     """The results.json of an evaluation of several models."""
     header = {"format": RESULT_VERSION, "benchmark": results[0].benchmark}
-    return as_text(header | {"results": [result.as_json() for result in results], "summary": summary})
+    return as_text(header | {"results": [result.model_dump() for result in results], "summary": summary})
 
 
 def results_in(folder: Path) -> list[Result]:
     """The results in an evaluation's output folder, except those of a run's models, which the run itself holds."""
     file = folder / RESULTS_FILE
-    several = read_stored(file, _StoredResults, "Give an output folder of `fdpo eval`.", RESULT_VERSION).results
-    results = [Result.read(file)] if several is None else [stored.result() for stored in several]
+    several = read_stored(file, _Results, "Give an output folder of `fdpo eval`.", RESULT_VERSION).results
+    results = [Result.read(file)] if several is None else several
     return [result for result in results if result.step is None]

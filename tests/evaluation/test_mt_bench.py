@@ -56,6 +56,30 @@ def test_recorded_judgments(evaluate):
     ]
 
 
+def test_each_turn_gets_its_own_judge_prompt_and_the_ratings_read_back(evaluate, service, mt_bench_dir):
+    prompts = ["the cat 0|a0", "the cat 1|a1|one", "the cat 2|a2", "and then|b0", "and then|b1|one", "and then|b2"]
+    service.reply = lambda request: said(f"[[{1 + prompts.index(request['messages'][1]['content'])}]]")
+    rows = [{"question_id": i, "choices": [{"turns": [f"a{i}", f"b{i}"]}]} for i in range(3)]
+    answers = tiny.write_jsonl(Path("a.jsonl"), rows)
+    judged = evaluate("mt_bench", answers=answers, data_dir=mt_bench_dir, judge="j", judge_url=service.url)
+    written = tiny.read_jsonl("out/model_judgment.jsonl")
+    assert [row["user_prompt"] for row in written] == prompts
+    assert [row["judge"][1] for row in written[3:5]] == ["single-v1-multi-turn", "single-math-v1-multi-turn"]
+    sent = {(one["messages"][0]["content"], one["temperature"], one["max_tokens"]) for one in service.requests}
+    assert sent == {("Grade.", 0, 2048)}
+    assert Path("out/figure5_categories.png").exists()
+    names = ("score", "turn_1", "turn_2", "category/stem")
+    assert [judged[name] for name in names] == [3.5, 2, 5, 4.5]
+
+    # Of a turn's reruns, the last usable one counts.
+    reruns = [written[2] | {"score": 9}, written[2] | {"score": -1}]
+    other = [row | {"model": "other", "score": 10} for row in written]
+    file = tiny.write_jsonl(Path("judgments.jsonl"), written + other + reruns)
+    first, second = evaluate("mt_bench", judgments=file, data_dir=mt_bench_dir)["results"]
+    assert [first[name] for name in (*names, "reruns", "n_failed")] == [4.5, 4, 5, 7.5, 2, 0]
+    assert (second["model"], second["score"], second["reruns"]) == ("other", 10, 0)
+
+
 @pytest.mark.parametrize(("settings", "temperatures"), [({}, [0.7, 0, 0.1]), ({"temperature": 0.7}, [0.7] * 3)])
 def test_a_served_model_continues_its_own_first_turn(settings, temperatures, evaluate, service, mt_bench_dir):
     service.models = [{"id": "m"}]
@@ -71,7 +95,7 @@ def test_a_served_model_continues_its_own_first_turn(settings, temperatures, eva
     assert answers[2]["choices"] == [{"index": 0, "turns": ["re the cat 2 (1)", "re the cat 2 (3)"]}]
 
 
-def test_marks_are_read_as_fastchat_does_and_bad_ones_are_counted(evaluate, service, mt_bench_dir):
+def test_ratings_are_read_as_fastchat_does_and_bad_ones_are_counted(evaluate, service, mt_bench_dir):
     replies = {"a": "[3] then [[7.5]] [[2]]", "b": "[4]", "c": "[[11]]", "d": "Fine.", "e": "[[0]]", "f": "[[10]]"}
     service.reply = lambda request: said(replies[request["messages"][1]["content"].split("|")[1]])
     rows = [{"question_id": i, "choices": [{"turns": list(turns)}]} for i, turns in enumerate(["ab", "cd", "ef"])]

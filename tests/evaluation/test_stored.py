@@ -16,7 +16,7 @@ RELEASED = json.loads((tiny.ROOT / "tests/released/v1/evaluated/results.json").r
 
 def test_a_result_is_read_as_it_was_written():
     Path("results.json").write_text(json.dumps(RELEASED))
-    assert json.dumps(Result.read(Path("results.json")).as_json()) == json.dumps(RELEASED)
+    assert json.dumps(Result.read(Path("results.json")).model_dump()) == json.dumps(RELEASED)
 
 
 @pytest.mark.parametrize(

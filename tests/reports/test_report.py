@@ -3,6 +3,7 @@ import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from scipy import stats
 
 from fdpo_ds import UserError
 from fdpo_ds.commands import cli
-from fdpo_ds.reports import comparison
+from fdpo_ds.reports import comparison, figures
 from fdpo_ds.reports.report import find_runs
 from fdpo_ds.runs.run import Run
 from tests import tiny
@@ -75,6 +76,13 @@ def test_seeds_are_averaged_with_an_interval(study):
     last = runs[2].steps[-1]
     share, count = (last.get(f"displacement/train/monotone_{name}") for name in ("share", "count"))
     assert comparison.monotone_table(groups).rows[1][-1] == ("–" if share is None else f"{share:.2%}") + f" ({count})"
+
+
+def test_the_rank_correlation_gives_tied_values_their_mean_rank():
+    x, y = np.array([1.0, 1, 1, 2, 3]), np.array([-1.0, 0, 1, -2, 2])
+    snapshot = SimpleNamespace(columns={"ches_normalized": x}, chosen=y)
+    (axes,) = figures.ches([comparison.Group("dpo", [SimpleNamespace(snapshots=[snapshot])])]).axes
+    assert axes.get_title().endswith(f"{np.corrcoef([2, 2, 2, 4, 5], [2, 3, 4, 1, 5])[0, 1]:+.2f}")
 
 
 def test_runs_that_cannot_be_compared_or_averaged(study, capsys):
