@@ -8,12 +8,12 @@ import transformers.models.llama.modeling_llama  # noqa: F401
 
 import fdpo_ds.evaluation.validation
 import fdpo_ds.generation.local
-import fdpo_ds.reports.report
 import fdpo_ds.training.train
 import tests.tiny
 
 with contextlib.suppress(ImportError):
     import fdpo_ds.generation.server
+    import fdpo_ds.reports.report
     import fdpo_ds.runs.mlflow_mirror
 
 # These load on first use, which takes most of a tiny run.

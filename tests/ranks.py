@@ -1,5 +1,6 @@
 """Runs a function on real DeepSpeed ranks. They fork from a server that has done the slow imports once."""
 
+import contextlib
 import multiprocessing
 import os
 import socket
@@ -12,7 +13,6 @@ from pathlib import Path
 import torch
 
 from fdpo_ds.commands.cli import main
-from fdpo_ds.reports import report
 
 # The server does not inherit sys.path.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")]))
@@ -40,7 +40,11 @@ def _rank_main(environment, folder, outcome, function, args, kwargs):
     os.chdir(folder)
     torch.set_num_threads(1)
     if os.getenv("FDPO_TEST_NO_FIGURES"):
-        report.write_report = lambda runs, folder, others=(): folder / "report.html"
+        # A GPU host may have no matplotlib.
+        with contextlib.suppress(ImportError):
+            from fdpo_ds.reports import report
+
+            report.write_report = lambda runs, folder, others=(): folder / "report.html"
     with outcome.with_suffix(".log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

@@ -10,11 +10,11 @@ log = logging.getLogger(__name__)
 
 class ReportWriter(Observer):
     def on_end(self) -> None:
-        # Only rank 0 needs matplotlib, and only now.
-        from fdpo_ds.reports.report import write_report
-        from fdpo_ds.runs.run import Run
-
         try:
+            # Only rank 0 needs matplotlib, and only now.
+            from fdpo_ds.reports.report import write_report
+            from fdpo_ds.runs.run import Run
+
             log.info("Report: %s", write_report([Run.read(self.folder.path)], self.folder.report))
         except Exception as error:  # A failed report must not cost the model, which is saved next.
             problem = first_line(error).rstrip(".")
