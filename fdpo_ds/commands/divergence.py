@@ -3,12 +3,13 @@
 import json
 from typing import Any
 
-from fdpo_ds.objective.analysis import _VERDICTS, analyze_generator
+from fdpo_ds.objective.analysis import VERDICTS, analyze_generator
 from fdpo_ds.objective.divergences import built_in, generator_formula
 from fdpo_ds.objective.settings import DivergenceSettings
 from fdpo_ds.objective.theory import Generator
 
 _COUNTER_EXAMPLES = ("(t - 1)**2", "t*log(t)**2/2")
+_LINEAR_TERM_NOTE = "Resistance is about f as written: adding c·(t − 1) moves its minimum, not its loss."
 
 
 def _describe(facts: dict[str, Any]) -> str:
@@ -16,19 +17,14 @@ def _describe(facts: dict[str, Any]) -> str:
     no_minimum = "none" if facts["displacement_resistant"] else "undecided"
     lines = {
         "Generator": f"f(t) = {facts['generator']}",
-        "Score": f"s(r) = f′(e^r) = {facts['score']}",
+        "Link": f"s(r) = f′(e^r) = {facts['score']}",
         "argmin f": no_minimum if facts["argmin"] is None else f"{facts['argmin']:.5g}",
     }
-    lines |= {title: f"{words[facts[name]]}. {facts['reasons'][name]}" for name, title in _VERDICTS.items()}
+    lines |= {title: f"{words[facts[name]]}. {facts['reasons'][name]}" for name, title in VERDICTS.items()}
     if twin := facts["same_loss_as"]:
-        lines["Same loss as"] = twin["name"] + (
-            f", with β × {twin['beta_factor']:g}" if twin["beta_factor"] != 1 else ""
-        )
-    notes = [
-        facts["linear_term_note"]
-        or "Resistance is about f as written: adding c·(t − 1) moves its minimum, not its loss."
-    ]
-    notes += filter(None, [facts["start_note"]])
+        factor = twin["beta_factor"]
+        lines["Same loss as"] = twin["name"] if factor == 1 else f"{twin['name']}, with β × {factor:g}"
+    notes = list(filter(None, [facts["linear_term_note"] or _LINEAR_TERM_NOTE, facts["start_note"]]))
     if facts["f_at_1"]:
         notes.append(f"f(1) = {facts['f_at_1']:.6g}, and training needs 0.")
     return "\n".join([*(f"{title + ':':24}{text}" for title, text in lines.items()), "", *notes])
@@ -41,9 +37,8 @@ def divergence(settings: DivergenceSettings) -> None:
     facts = analyze_generator(settings.generator, alpha)
     own = settings.generator.lower() if settings.generator.lower() in built_in() else settings.generator
     names = dict.fromkeys([*built_in(), *_COUNTER_EXAMPLES, own])
-    files = draw_generators(
-        {name: Generator(generator_formula(name, alpha)) for name in names}, own, settings.output_dir
-    )
+    generators = {name: Generator(generator_formula(name, alpha)) for name in names}
+    files = draw_generators(generators, own, settings.output_dir)
     if settings.as_json:
         print(json.dumps(facts | {"figures": list(map(str, files))}, indent=2, ensure_ascii=False))
     else:

@@ -25,9 +25,7 @@ def simplex(settings: SimplexSettings) -> None:
     print(f"The optimal policy for f(t) = {problem.generator.f} and β = {settings.beta:g}.\n")
     print(f"{'response':12}" + "".join(f"{name:>12}" for name in columns))
     for response, values in enumerate(zip(*columns.values(), strict=True)):
-        print(
-            f"{f'{response} seen' if response in settings.in_sample else f'{response} unseen':12}"
-            + "".join(f"{value:12.4g}" for value in values)
-        )
+        label = f"{response} {'seen' if response in settings.in_sample else 'unseen'}"
+        print(f"{label:12}" + "".join(f"{value:12.4g}" for value in values))
     before, after = (columns[name][sorted(set(settings.in_sample))].sum() for name in ("reference", "in_sample"))
     print(f"\nIn sample, the responses seen go from {before:.1%} of the probability to {after:.1%}.")

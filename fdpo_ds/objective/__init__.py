@@ -1,1 +1,1 @@
-"""Divergences and the loss. Knows only tensors and maths."""
+"""Divergences, pair losses and the theory of generators. Nothing here knows about models or data."""

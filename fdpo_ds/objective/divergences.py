@@ -1,6 +1,6 @@
-"""The built-in generators f and their scores s(r) = f′(e^r), up to a constant.
+"""The built-in divergences. Each is a generator f and its link s(r) = f′(e^r), up to a constant.
 
-Scores use tensor methods only, so naming a divergence imports no torch.
+To add one, add a line to `built_in`. The links use only tensor methods, so that this module does not import torch.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 EXPONENT_LIMIT = 50.0
 NOISE_NATS = 0.01
-"""Regrouping pairs into other packs moves a log-ratio by less than this, so a smaller fall is not displacement."""
+"""Packing pairs differently moves a log-ratio by less than this, so a smaller fall does not count as displacement."""
 
 
 @dataclass(frozen=True)
@@ -27,22 +27,22 @@ class Divergence:
     generator: str
     """f as a formula in the likelihood ratio t."""
     score: Callable[[Tensor], Tensor]
-    """s as a function of the log-ratio r = log t."""
+    """The link s(r) = f′(e^r), as a function of the log-ratio r = log t."""
     exponent: Callable[[Tensor], Tensor] | None = None
-    """The exponent in s that is clipped at EXPONENT_LIMIT, if there is one."""
+    """The exponent in s that is clipped at EXPONENT_LIMIT. A built-in without one must have a bounded gradient."""
 
 
-class SoundDivergence(Divergence):
-    """One whose score is known to follow its formula, and to be finite far from the reference."""
+class CheckedDivergence(Divergence):
+    """A divergence whose link is known to match its generator, and to stay finite far from the reference."""
 
 
 def _bounded_expm1(x: Tensor) -> Tensor:
-    """e^x − 1, continued along its tangent past the limit: a plain clamp would zero the gradient that recovers."""
+    """e^x − 1, continued along its tangent past the limit. A clamp would leave a collapsed response no gradient."""
     return x.clamp(max=EXPONENT_LIMIT).expm1() + math.exp(EXPONENT_LIMIT) * (x - EXPONENT_LIMIT).relu()
 
 
 def _squaredpo(r: Tensor) -> Tensor:
-    # The paper's clip. The gradient flows through the exponential: detaching it keeps the loss and changes the method.
+    # This is the paper's clip. Do not detach the exponential: the loss would be the same, but not its gradient.
     return r * (-r).clamp(max=EXPONENT_LIMIT).exp()
 
 
@@ -52,30 +52,23 @@ def _js(r: Tensor) -> Tensor:
 
 def _alpha_divergence(alpha: float) -> Divergence:
     """TRL's parametrisation: α = 1 is DPO and α = 0 is forward KL."""
-    if alpha == 1:
-        return SoundDivergence("alpha", _alpha_generator(alpha), lambda r: r)
-    return SoundDivergence(
-        "alpha",
-        _alpha_generator(alpha),
-        lambda r: _bounded_expm1((alpha - 1) * r) / (alpha - 1),
-        lambda r: (alpha - 1) * r,
-    )
-
-
-def _alpha_generator(alpha: float) -> str:
-    """The formula is read exactly, so it gets the short fraction that α stands for. The score uses α itself."""
+    # Formulas are read in exact arithmetic, so this one gets the short fraction that α stands for. The link uses α.
     a = Fraction(alpha).limit_denominator(10**6)
     at_the_poles = {Fraction(0): "t - 1 - log(t)", Fraction(1): "t*log(t) - t + 1"}
-    return at_the_poles.get(a, f"(t**({a}) - 1 - ({a})*(t - 1))/(({a})*({a} - 1))")
+    generator = at_the_poles.get(a, f"(t**({a}) - 1 - ({a})*(t - 1))/(({a})*({a} - 1))")
+    if alpha == 1:
+        return CheckedDivergence("alpha", generator, lambda r: r)
+    rate = alpha - 1
+    return CheckedDivergence("alpha", generator, lambda r: _bounded_expm1(rate * r) / rate, lambda r: rate * r)
 
 
 def built_in(alpha: float = 0.5) -> dict[str, Divergence]:
     divergences = [
-        SoundDivergence("squaredpo", "log(t)**2/2", _squaredpo, lambda r: -r),
-        SoundDivergence("dpo", "t*log(t)", lambda r: r),
-        SoundDivergence("chipo", "(t - 1)**2/2 + t*log(t)", lambda r: _bounded_expm1(r) + r, lambda r: r),
-        SoundDivergence("forward_kl", "-log(t)", lambda r: -_bounded_expm1(-r), lambda r: -r),
-        SoundDivergence("js", "t*log(t) - (t + 1)*log((t + 1)/2)", _js),
+        CheckedDivergence("squaredpo", "log(t)**2/2", _squaredpo, lambda r: -r),
+        CheckedDivergence("dpo", "t*log(t)", lambda r: r),
+        CheckedDivergence("chipo", "(t - 1)**2/2 + t*log(t)", lambda r: _bounded_expm1(r) + r, lambda r: r),
+        CheckedDivergence("forward_kl", "-log(t)", lambda r: -_bounded_expm1(-r), lambda r: -r),
+        CheckedDivergence("js", "t*log(t) - (t + 1)*log((t + 1)/2)", _js),
         _alpha_divergence(alpha),
     ]
     return {divergence.name: divergence for divergence in divergences}

@@ -17,7 +17,7 @@ LONGEST_FORMULA = 300
 DEEPEST_NESTING = 30
 LARGEST_EXPONENT = 50
 _MOST_DIGITS = 60
-"""Room for the product of three numbers that are written with all of a float's digits."""
+"""Enough for three numbers multiplied together, each written with all the digits of a float."""
 _NAMES = {"t": t, "e": sympy.E, "E": sympy.E, "pi": sympy.pi}
 _FUNCTIONS = {
     "log": sympy.log,
@@ -61,7 +61,7 @@ def _convert(node: ast.expr, depth: int) -> Any:
         case ast.Name(id=name) if name in _NAMES:
             return _NAMES[name]
         case ast.Constant(value=int() | float() as number) if not isinstance(number, bool) and abs(number) < math.inf:
-            # Exact, so that 0.1*10 - 1 is zero.
+            # The number is kept exact, so that 0.1*10 - 1 is zero.
             return _within_limits(sympy.Rational(repr(number)), node)
         case ast.Call(func=ast.Name(id=name), args=[argument], keywords=[]) if name in _FUNCTIONS:
             operation, operands = _FUNCTIONS[name], [argument]
@@ -72,7 +72,7 @@ def _convert(node: ast.expr, depth: int) -> Any:
         case _:
             raise UserError(f"A formula cannot hold {ast.unparse(node)!r}. {_GRAMMAR}")
     values = [_convert(operand, depth + 1) for operand in operands]
-    # Checked first, because SymPy would work out 9**9**9 to the last digit.
+    # This is checked before the operation, because SymPy would work out 9**9**9 to the last digit.
     if operation in (operator.pow, sympy.exp) and abs(values[-1].as_independent(t, as_Add=False)[0]) > LARGEST_EXPONENT:
         raise UserError(f"The exponent in {ast.unparse(node)!r} is past the limit of {LARGEST_EXPONENT}.")
     return _within_limits(operation(*values), node)
@@ -90,5 +90,5 @@ def _within_limits(value: Any, node: ast.expr) -> Any:
 
 
 def numeric(expression: Any, backend: str = "mpmath") -> Callable[[Any], Any]:
-    """A function of t. What SymPy prints here is the checked tree above, never the user's text."""
+    """The expression as a function of t. SymPy generates its code from the checked tree, not from the user's text."""
     return sympy.lambdify(t, expression, backend)

@@ -1,13 +1,13 @@
-"""From a name or a formula to a divergence. SymPy is only imported for a formula."""
+"""Finds the divergence for a name, a formula or a user's own `Divergence`. A name does not import SymPy."""
 
 from functools import cache
 
-from fdpo_ds.objective.divergences import Divergence, SoundDivergence, built_in, generator_formula
+from fdpo_ds.objective.divergences import CheckedDivergence, Divergence, built_in, generator_formula
 
 
 @cache
-def checked_divergence(text: str) -> str:
-    """A built-in's name in lower case, or a formula that can be trained with."""
+def checked_name_or_formula(text: str) -> str:
+    """Returns a built-in's name in lower case, or the formula if training can use it."""
     if text.lower() in built_in():
         return text.lower()
     formula = generator_formula(text)
@@ -18,14 +18,10 @@ def checked_divergence(text: str) -> str:
 
 
 def get_divergence(divergence: str | Divergence, alpha: float = 0.5) -> Divergence:
-    if isinstance(divergence, SoundDivergence):
+    if isinstance(divergence, CheckedDivergence):
         return divergence
-    if isinstance(divergence, Divergence):
-        from fdpo_ds.objective.own_score import made_sound
-
-        return made_sound(divergence)
-    if known := built_in(alpha).get(checked_divergence(divergence)):
+    if isinstance(divergence, str) and (known := built_in(alpha).get(checked_name_or_formula(divergence))):
         return known
-    from fdpo_ds.objective.symbolic import divergence_from_formula
+    from fdpo_ds.objective.custom import from_formula, from_own_link
 
-    return divergence_from_formula(divergence)
+    return from_formula(divergence) if isinstance(divergence, str) else from_own_link(divergence)

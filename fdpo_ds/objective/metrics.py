@@ -1,4 +1,4 @@
-"""What is logged about a batch of pairs. Names that TRL has mean what they mean there."""
+"""The metrics that are logged for a batch of pairs. A name that TRL also logs has the same meaning as in TRL."""
 
 from torch import Tensor
 
@@ -7,22 +7,22 @@ from fdpo_ds.objective.loss import Objective
 
 
 def pair_metrics(objective: Objective, logps: Tensor, ref_logps: Tensor, token_counts: Tensor) -> dict[str, float]:
-    """Means over the pairs. The tensors are [pairs, 2]: chosen, then rejected."""
+    """Means over the pairs. The tensors have shape [pairs, 2]: the chosen response, then the rejected one."""
     beta = objective.settings.beta
     ratios, divergence = logps - ref_logps, objective.divergence
     chosen, rejected = ratios.unbind(1)
-    # The β with which plain DPO would give the same score. At r = 0 it is a limit, so it is taken just beside.
+    # The effective β makes plain DPO's reward equal to β·s(r). It is 0/0 at r = 0, so a tiny r stands in there.
     nonzero = ratios.double().where(ratios != 0, 1e-8)
     effective_beta = beta * (divergence.score(nonzero) - divergence.score(0 * nonzero)) / nonzero
-    score_gap = divergence.score(chosen) - divergence.score(rejected)
+    link_gap = divergence.score(chosen) - divergence.score(rejected)
     per_pair = {
         "loss": objective.losses(logps, ref_logps, token_counts),
         "rewards/chosen": beta * chosen,
         "rewards/rejected": beta * rejected,
         "rewards/margins": beta * (chosen - rejected),
         "rewards/accuracies": chosen > rejected,
-        "scores/margins": beta * score_gap,
-        "scores/accuracies": score_gap > 0,
+        "scores/margins": beta * link_gap,
+        "scores/accuracies": link_gap > 0,
         "logps/chosen": logps[:, 0],
         "logps/rejected": logps[:, 1],
         "logratios/chosen": chosen,

@@ -6,20 +6,21 @@ from pydantic import Field, InstanceOf, PlainValidator
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.schema import POSITIONAL, Settings
 from fdpo_ds.objective.divergences import Divergence, built_in
-from fdpo_ds.objective.lookup import checked_divergence
+from fdpo_ds.objective.lookup import checked_name_or_formula
 
 Alpha = Annotated[float, Field(ge=-20, le=20)]
 
 
 def _checked(divergence: object) -> str | Divergence:
-    return divergence if isinstance(divergence, Divergence) else checked_divergence(str(divergence))
+    return divergence if isinstance(divergence, Divergence) else checked_name_or_formula(str(divergence))
 
 
 class ObjectiveSettings(Settings):
     """Objective"""
 
-    divergence: Annotated[str | InstanceOf[Divergence], PlainValidator(_checked)] = "squaredpo"
-    """squaredpo, dpo, chipo, forward_kl, js, alpha, or a generator as a formula in t, such as "log(t)**2/2"."""
+    divergence: Annotated[str | InstanceOf[Divergence], PlainValidator(_checked)] = Field(
+        "squaredpo", description=f'{", ".join(built_in())}, or a generator as a formula in t, such as "log(t)**2/2".'
+    )
     beta: float = Field(0.01, gt=0)
     """The strength of the pull toward the reference."""
     f_alpha_divergence_coef: Alpha = 0.5
@@ -31,12 +32,12 @@ class ObjectiveSettings(Settings):
 
     @property
     def needs_clipping(self) -> bool:
-        """Unless the score's slope is known to be bounded, one pair can give a gradient norm of 1e20."""
+        """Unless the link's slope is known to be bounded, one pair can give a gradient norm of 1e20."""
         known = built_in(self.f_alpha_divergence_coef).get(self.divergence)  # type: ignore[arg-type]
         return known is None or known.exponent is not None
 
     def refuse_unclipped(self, statement: str) -> None:
-        """For a file written for another trainer, where no clipping is a harmless default."""
+        """Refuses a file that turns clipping off, which is harmless in the trainer that the file was written for."""
         if self.needs_clipping:
             raise UserError(
                 f"{statement} turns gradient clipping off. This objective's gradient is unbounded, so one pair could "

@@ -1,7 +1,8 @@
 """The paper's two problems over a few responses, to see what displacement a generator implies.
 
 With reference q and rewards R, both maximise R·p − β Σ q_i f(p_i / q_i) over the simplex. The full problem
-sums over all responses. The in-sample problem, which preference data cannot tell from it, sums only over those seen.
+sums over all responses. The in-sample problem sums only over the responses in the data. The loss cannot tell
+the two problems apart.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from fdpo_ds.objective.theory import Generator
 MOST_RESPONSES = 32
 _GRID = 1000
 _FLOOR = -200.0
-"""A log-probability this low is zero."""
+"""A probability whose logarithm is this low counts as zero."""
 
 
 class SimplexProblem:
@@ -35,7 +36,7 @@ class SimplexProblem:
     def solve(self, in_sample: Sequence[int] | None = None) -> np.ndarray:
         """The optimum of the full problem or, given the responses seen, of the in-sample problem.
 
-        f need not be convex: a search over a grid finds the best basin, and trades of mass then refine it.
+        f need not be convex: a grid search finds the best basin, and moving mass between responses refines it.
         """
         is_seen = self._mask(in_sample)
         with np.errstate(all="ignore"):
@@ -82,12 +83,12 @@ class SimplexProblem:
         return policy
 
     def _best_on_grid(self, is_seen: np.ndarray) -> np.ndarray:
-        """Dynamic programming: the objective is a sum of one term a response."""
+        """By dynamic programming, which works because the objective is a sum with one term per response."""
         steps = np.arange(_GRID + 1)
         left_over = steps[:, None] - steps
         best, choices = np.where(steps == 0, 0.0, -np.inf), []
         for q, reward, seen in zip(self.reference, self.rewards, is_seen, strict=True):
-            # No step at all stands for any mass under one step, of which the best may be far from zero's value.
+            # Grid point 0 stands for the best mass below one step, whose value may be far from the value at zero.
             masses = np.concatenate([np.geomspace(1e-40, 0.5, 200), steps[1:]]) / _GRID
             values = np.nan_to_num(reward * masses - (self.beta * q * self._f(masses / q) if seen else 0), nan=-np.inf)
             least = values[:200].argmax()

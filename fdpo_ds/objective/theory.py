@@ -28,7 +28,7 @@ _MOST_MINIMA = 8
 @dataclass(frozen=True)
 class Verdict:
     value: bool | None
-    """None is undecided."""
+    """None means that the question could not be decided."""
     reason: str
 
 
@@ -42,11 +42,11 @@ class Twin:
 
 
 class _OutOfTime(BaseException):
-    """Not an Exception, which SymPy would swallow."""
+    """This does not derive from Exception, because SymPy would catch it."""
 
 
 def _attempt(work: Callable[[], Any]) -> Any:
-    """None if SymPy gives up or does not finish."""
+    """The result of `work`, or None if SymPy gives up or does not finish in time."""
 
     def interrupt(*_: object) -> None:
         raise _OutOfTime
@@ -95,7 +95,7 @@ class Generator:
         return 0.0 if abs(value) < 1e-12 else value
 
     @property
-    def score(self) -> Any:
+    def link(self) -> Any:
         """f′(e^r), as an expression in r."""
         tidy = min(self.slope, _attempt(lambda: sympy.simplify(self.slope)) or self.slope, key=sympy.count_ops)
         return tidy.subs(t, sympy.exp(sympy.Symbol("r", real=True)))
@@ -116,10 +116,8 @@ class Generator:
             chord = _limit((self.f - sympy.limit(self.f, t, 0)) / t, 0)
             # SymPy's range for an oscillation can be too wide, so an unbounded one proves nothing.
             if chord is not None and (chord[0] > -math.inf or chord[1] == -math.inf):
-                is_unbounded = chord[1] == -math.inf
-                return Verdict(
-                    is_unbounded, f"(f(t) − f(0))/t is {'un' * is_unbounded}bounded below near 0 (Theorem 1)."
-                )
+                bound = "unbounded" if chord[1] == -math.inf else "bounded"
+                return Verdict(bound == "unbounded", f"(f(t) − f(0))/t is {bound} below near 0 (Theorem 1).")
         return Verdict(None, "The limits at 0 that Corollary 1 and Theorem 1 need could not be found.")
 
     @cached_property
@@ -135,19 +133,17 @@ class Generator:
         if len(brackets) > _MOST_MINIMA or not signs or ends[0] is None or ends[1] is None:
             return None
         for (point, rises), end, is_outward in zip((signs[0], signs[-1]), ends, (True, False), strict=True):
-            # Still falling where the scan ends, and higher in the limit: there is a minimum out of sight.
+            # If f still falls where the scan ends, but its limit is higher, a minimum lies beyond the scan.
             if end and rises == is_outward and end[0] > _real(self._f_at, point) + 1e-30:
                 return None
         candidates = [(float(_real(self._f_at, point)), point) for point in map(self._turning_point, brackets)]
         lowest = min((value for value, _ in candidates), default=math.inf)
-        # An end wins only where no point attains its value.
+        # A limit at 0 or ∞ counts only if it is lower than every local minimum.
         candidates += [
             (end[0], point) for end, point in zip(ends, (0.0, math.inf), strict=True) if end and end[0] < lowest - 1e-12
         ]
-        if not candidates:
-            return None
-        lowest = min(value for value, _ in candidates)
-        return min(point for value, point in candidates if value <= lowest + 1e-12)
+        lowest = min((value for value, _ in candidates), default=math.inf)
+        return min((point for value, point in candidates if value <= lowest + 1e-12), default=None)
 
     def _turning_point(self, bracket: tuple[float, float]) -> float:
         low, high = bracket
@@ -171,10 +167,6 @@ class Generator:
             False, f"f is lowest {where}, so responses in the data can lose probability to those outside (Lemma 2)."
         )
 
-    @cached_property
-    def _curvature_sign(self) -> Any:
-        return _attempt(lambda: sympy.factor(sympy.together(self.slope.diff(t)).replace(sympy.DiracDelta, _impulse)))
-
     def _first_move(self, direction: int) -> float | None:
         """The t nearest to 1 where f′ is seen to rise (+1) or to fall (−1)."""
         moves = [low for (low, a), (_, b) in pairwise(self._slopes) if direction * (b - a) > 1e-25 * (1 + abs(a))]
@@ -184,22 +176,23 @@ class Generator:
     def convex(self) -> Verdict:
         if (fall := self._first_move(-1)) is not None:
             return Verdict(False, f"f′ falls near t = {fall:.3g}.")
-        if self._curvature_sign is not None and self._curvature_sign.is_nonnegative:
+        second = _attempt(lambda: sympy.factor(sympy.together(self.slope.diff(t)).replace(sympy.DiracDelta, _impulse)))
+        if second is not None and second.is_nonnegative:
             return Verdict(True, "f″ ≥ 0 for all t > 0.")
         return Verdict(None, "f′ never falls on a scan from 1e-13 to 1e13, but f″ ≥ 0 could not be proved.")
 
     @property
     def monotone_score(self) -> Verdict:
-        """Whether the score never falls as r grows. As s(r) = f′(e^r), that is convexity seen from the loss."""
+        """Whether the link never falls as r grows. Since s(r) = f′(e^r), this holds exactly when f is convex."""
         if (fall := self._first_move(-1)) is not None:
             return Verdict(
-                False, f"The score falls near r = {math.log(fall):.2g}, so it can rank a pair against its log-ratios."
+                False, f"The link falls near r = {math.log(fall):.2g}, so it can rank a pair against its log-ratios."
             )
-        return Verdict(True, "The score never falls, because f is convex.") if self.convex.value else self.convex
+        return Verdict(True, "The link never falls, because f is convex.") if self.convex.value else self.convex
 
     @cached_property
     def twin(self) -> Twin | None:
-        """Constants in f′ cancel in the loss, and a factor goes into β."""
+        """The built-in with the same loss, if any. A constant in f′ cancels in the loss, and a factor goes into β."""
         gains = _gains(self._slope_at)
         # For the alpha family, the gains at 4 and at 2 are in the ratio 2^(α−1) + 1.
         base = _real(self._slope_at, 1)
@@ -216,17 +209,14 @@ class Generator:
 
     @cached_property
     def linear_term_note(self) -> str | None:
-        """Says so if a generator with the same loss, and without this one's linear term, gets the other verdict."""
+        """A warning if the verdict on displacement flips when f loses its linear term, which the loss ignores."""
+        if (verdict := self.displacement_resistant.value) is None:
+            return None
         nonlinear = sympy.Add(*(term for term in sympy.Add.make_args(self.f) if term.diff(t).has(t)))
         others = [nonlinear - nonlinear.subs(t, 1)] if nonlinear.has(t) else []
         others += [parse_formula(self.twin.generator)] if self.twin else []
-        verdict = self.displacement_resistant.value
         for other in others:
-            if (
-                verdict is not None
-                and other != self.f
-                and Generator(other).displacement_resistant.value is (not verdict)
-            ):
+            if other != self.f and Generator(other).displacement_resistant.value is (not verdict):
                 return (
                     f"This verdict rests only on a linear term, which the loss never sees: {other} gives the same loss "
                     f"and is {'not ' * verdict}displacement-resistant."
@@ -235,7 +225,7 @@ class Generator:
 
     @property
     def start_note(self) -> str | None:
-        """Training starts at r = 0, where the score's slope is f″(1)."""
+        """Training starts at r = 0, where the link's slope is f″(1)."""
         rise = _real(self._slope_at, 1 + 1e-9) - _real(self._slope_at, 1 - 1e-9)
         if rise > 1e-20:
             return None
@@ -253,6 +243,7 @@ class Generator:
 
 
 def _impulse(*_: Any) -> Any:
+    """Stands for the Dirac delta that a kink in f puts into f″. Only its sign matters."""
     return sympy.Dummy(nonnegative=True)
 
 
@@ -267,4 +258,5 @@ def _real(function: Callable[[Any], Any], point: float) -> Any:
 
 
 def _gains(slope: Callable[[Any], Any]) -> np.ndarray:
+    """f′(t) − f′(1) at each probe."""
     return np.array([float(_real(slope, point) - _real(slope, 1)) for point in _PROBES])

@@ -9,6 +9,7 @@ from fdpo_ds.objective.divergences import built_in
 from fdpo_ds.objective.lookup import get_divergence
 from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
+from fdpo_ds.objective.pair_losses import PairLogps, nll_loss, sigmoid_loss
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.objective.theory import Generator
 from tests import plain
@@ -17,7 +18,7 @@ CASES = [(name, 0.5) for name in built_in()] + [("alpha", alpha) for alpha in (-
 
 
 @pytest.mark.parametrize(("name", "alpha"), CASES)
-def test_score_is_the_generators_derivative(name, alpha):
+def test_the_link_is_the_generators_derivative(name, alpha):
     divergence = get_divergence(name, alpha)
     t = sympy.Symbol("t", positive=True)
     generator = sympy.sympify(divergence.generator, {"t": t})
@@ -61,7 +62,7 @@ def test_loss_and_gradient_are_finite_for_any_log_ratio(name, alpha, label_smoot
 
 
 @pytest.mark.parametrize("name", built_in())
-def test_a_collapsed_winner_is_still_pushed_up(name):
+def test_a_collapsed_chosen_response_is_still_pushed_up(name):
     chosen, zero = torch.tensor([-5000.0], requires_grad=True), torch.zeros(1)
     fdpo_loss(chosen, zero, zero, zero, divergence=name).backward()
     assert chosen.grad.item() < 0
@@ -89,14 +90,14 @@ def test_own_divergence():
         ("t*log(t) - (t + 1)*log((t + 1)/2)", lambda r: (2 * r.exp() / (1 + r.exp())).log()),
     ],
 )
-def test_an_own_score_that_would_overflow_follows_its_tangent(generator, score):
-    sound = get_divergence(Divergence("own", generator, score)).score
+def test_an_own_link_that_would_overflow_follows_its_tangent(generator, score):
+    checked = get_divergence(Divergence("own", generator, score)).score
     r = torch.cat([-torch.logspace(-2, 4, 500), torch.logspace(-2, 4, 500)]).requires_grad_()
-    sound(r).sum().backward()
-    assert sound(r).isfinite().all() and r.grad.isfinite().all()
+    checked(r).sum().backward()
+    assert checked(r).isfinite().all() and r.grad.isfinite().all()
     assert (r.grad[r < 0] > 0).all()
     near = r[r.abs() < 20]
-    assert torch.equal(sound(near), score(near))
+    assert torch.equal(checked(near), score(near))
 
 
 def test_an_own_clip_is_kept():
@@ -116,7 +117,7 @@ def test_an_own_clip_is_kept():
     ],
     ids=["another", "scaled", "detached", "nan", "clipped early"],
 )
-def test_a_score_that_is_not_the_derivative_is_refused(score):
+def test_a_link_that_is_not_the_derivative_is_refused(score):
     with pytest.raises(UserError, match=r"not the derivative of log\(t\)"):
         fdpo_loss(*torch.zeros(4, 1), divergence=Divergence("own", "log(t)**2/2", score))
 
@@ -137,6 +138,23 @@ def test_shapes_that_would_broadcast_are_refused():
         fdpo_loss(torch.zeros(3), torch.zeros(3), torch.zeros(3, 1), torch.zeros(3))
 
 
+def test_pair_losses_and_their_sum():
+    logps, reference = torch.tensor([[-4.0, -6.0], [-3.0, -3.0]]), torch.tensor([[-7.0, -7.0], [-2.0, -1.0]])
+    lengths = torch.tensor([[2, 9], [3, 9]])
+    pairs = PairLogps(*logps.T, *reference.T, *lengths.T)
+    sigmoid = sigmoid_loss(pairs, divergence=get_divergence("dpo"), beta=0.5, label_smoothing=0.25)
+    expected = [0.75 * math.log1p(math.exp(-margin)) + 0.25 * math.log1p(math.exp(margin)) for margin in (1, 0.5)]
+    assert sigmoid.tolist() == pytest.approx(expected)
+    assert nll_loss(pairs, weight=3).tolist() == [6, 3]
+    objective = Objective(ObjectiveSettings(divergence="dpo", beta=0.5, label_smoothing=0.25, nll_weight=3))
+    assert objective.losses(logps, reference, lengths).tolist() == pytest.approx([expected[0] + 6, expected[1] + 3])
+
+
+def test_a_formula_can_first_be_used_in_inference_mode():
+    with torch.inference_mode():
+        assert get_divergence("3*t*log(t)").score(torch.tensor([2.0])).item() == pytest.approx(6)
+
+
 def test_metrics_with_the_nll_term():
     objective = Objective(ObjectiveSettings(divergence="squaredpo", beta=0.5, nll_weight=2))
     logps, reference = torch.tensor([[-4.0, -6.0], [-3.0, -3.0]]), torch.tensor([[-7.0, -7.0], [-2.0, -1.0]])
@@ -144,5 +162,5 @@ def test_metrics_with_the_nll_term():
     gaps = [3 * math.exp(-3) - math.exp(-1), -math.e + 2 * math.e**2]
     assert metrics["loss"] == pytest.approx(sum(math.log1p(math.exp(-gap / 2)) for gap in gaps) / 2 + 2 * 1.5)
     assert (metrics["rewards/chosen"], metrics["rewards/margins"], metrics["logratios/rejected"]) == (0.5, 0.75, -0.5)
-    # Past its peak at r = 1, SquaredPO's score ranks the first pair the other way round.
+    # Past its peak at r = 1, SquaredPO's link ranks the first pair the other way round.
     assert (metrics["rewards/accuracies"], metrics["scores/accuracies"], metrics["displacement/share"]) == (1, 0.5, 0.5)
