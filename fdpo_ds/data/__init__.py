@@ -1,1 +1,1 @@
-"""Rows to token ids to packs. Knows no model or engine."""
+"""Reads preference data, tokenizes it and packs it. Nothing here knows about models or DeepSpeed."""

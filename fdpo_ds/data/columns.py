@@ -1,4 +1,4 @@
-"""A record's columns, whatever their case and spacing, and the labels in them."""
+"""Looks up a record's columns, whatever their case and spacing, and reads its preference label."""
 
 import re
 from collections.abc import Mapping
@@ -11,10 +11,11 @@ from fdpo_ds.data.serialized import decoded, looks_like_messages
 from fdpo_ds.data.settings import LayoutSettings
 
 TIE = "tie"
+_LABEL = re.compile(r"(?:model|response|answer|output)_?(\d)|(?:(?:model|response|answer|output)_?)?([ab])")
 
 
 class Unusable(Exception):
-    """A well-formed row that teaches nothing. The message is the reason."""
+    """A row that is well formed but cannot be trained on, and is skipped. The message is the reason."""
 
 
 @lru_cache(maxsize=1024)
@@ -28,7 +29,7 @@ def named_columns(settings: LayoutSettings) -> list[str]:
 
 
 class Row:
-    """Columns are taken out as they are used, so that what is left can be checked."""
+    """A record whose columns are removed as they are used, so that the unused ones can be checked at the end."""
 
     def __init__(self, record: Any, settings: LayoutSettings) -> None:
         if not isinstance(record, Mapping):
@@ -45,21 +46,20 @@ class Row:
         self._saves_messages_as_text = False
 
     def decode(self, name: str) -> None:
-        """Makes messages of a column that holds them as text, or in an object with the conversation's other columns."""
+        """Unwraps a column whose messages are saved as text, or are in an object beside "system" and "tools"."""
         value = decoded(self.left[name], name)
         self._saves_messages_as_text |= value is not self.left[name]
         if isinstance(value, Mapping) and "messages" in value:
-            for other in ("system", "tools", "functions"):
-                if value.get(other) and self.has(other) and self.left[other] != value[other]:
+            for other in filter(value.get, ("system", "tools", "functions")):
+                if self.has(other) and self.left[other] != value[other]:
                     raise UserError(f"{name} has {other} of its own, and the rest of the row has others. Keep one.")
-                if value.get(other):
-                    self.left[other] = value[other]
+                self.left[other] = value[other]
             value = decoded(value["messages"], name)
         self.left[name] = value
 
-    def take_responses(self, *names: str) -> list[Any]:
-        """A response can be JSON on purpose, so it counts as saved messages only beside others."""
-        keys = list(map(column_key, names))
+    def take_responses(self, first: str, second: str) -> tuple[Any, Any]:
+        """A response can be JSON on purpose, so it is read as messages only if the other one or the prompt is too."""
+        keys = [column_key(first), column_key(second)]
         values = [self.left.get(key) for key in keys]
         are_messages = all(looks_like_messages(value) or isinstance(value, list | Mapping) for value in values)
         are_messages = are_messages and all(map(_is_reply, map(decoded, values, keys)))
@@ -67,13 +67,13 @@ class Row:
         for key, value in zip(keys, values, strict=True):
             if value is not None and (are_messages or not isinstance(value, str)):
                 self.decode(key)
-        return list(map(self.take, names))
+        return self.take(first), self.take(second)
 
     def has(self, name: str) -> bool:
         return self.left.get(name) not in (None, "", [], {})
 
     def take(self, name: str) -> Any:
-        """Text, or messages."""
+        """Removes a column and returns its text or its messages."""
         value = self.left.pop(column_key(name), None)
         if value is None:
             raise UserError(f"{name} has no value. Fill it in, or remove the row.")
@@ -94,7 +94,8 @@ def _label(value: Any) -> str:
     return column_key(str(value)).removesuffix(".0")
 
 
-def winner_of(value: Any, settings: LayoutSettings) -> int:
+def chosen_index(value: Any, settings: LayoutSettings) -> int:
+    """Which of the two response columns the label `value` chooses."""
     label = _label(value)
     if len(settings.label_values) == 1:
         raise UserError("--label_values takes the first response's label, the second's, and then any for ties.")
@@ -104,12 +105,10 @@ def winner_of(value: Any, settings: LayoutSettings) -> int:
     if label in labels[2:] or label.startswith(TIE):
         raise Unusable(TIE)
     # model1 names response1, and b names response_b. A bare number could count from 0 or from 1.
-    mark = re.fullmatch(
-        r"(?:(?:model|response|answer|output)_?(\d)|(?:(?:model|response|answer|output)_?)?([ab]))", label
-    )
-    endings = [name[-1] for name in labels]
-    if mark and not settings.label_values and endings.count(mark[1] or mark[2]) == 1 and "0" not in endings:
-        return endings.index(mark[1] or mark[2])
+    found = _LABEL.fullmatch(label)
+    mark, endings = found and (found[1] or found[2]), [name[-1] for name in labels]
+    if mark and not settings.label_values and endings.count(mark) == 1 and "0" not in endings:
+        return endings.index(mark)
     raise UserError(
         f"cannot tell which response {settings.label_column} = {value!r} means. Give --label_values FIRST SECOND, "
         "followed by any labels for ties."

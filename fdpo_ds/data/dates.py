@@ -1,4 +1,4 @@
-"""The date that some chat templates print, held still so that the same rows give the same tokens every day."""
+"""Some chat templates print today's date. This fixes it, so that the same rows give the same tokens every day."""
 
 from datetime import date
 from functools import lru_cache
@@ -11,7 +11,7 @@ from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import atomically
 
 FIXED_DATE = date(2024, 7, 26)
-"""For text that belongs to no run. Llama's templates fall back on it too. Changing it would move every hold-out."""
+"""For text that belongs to no run, as in Llama's templates. Changing it would change which prompts are held out."""
 _CLOCK = "strftime_now"
 _CODES = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFgGhHIjklmMnpPrRStTuUVwWxXyYzZ"]
 
@@ -22,7 +22,7 @@ def prints_date(tokenizer: Any) -> bool:
 
 @lru_cache(maxsize=16)
 def at_date(template: str, day: date) -> str:
-    """The template, with its clock stopped at that midnight. A macro does it, as transformers lets no function in."""
+    """The template with its clock stopped at midnight on `day`. It uses a macro: transformers accepts no function."""
     codes = "".join(f".replace({code!r}, {day.strftime(code)!r})" for code in _CODES)
     body = f"format.replace('%%', '\\0'){codes}.replace('\\0', '%')"
     # Jinja drops the line break after a block, and would otherwise drop the template's own.
@@ -30,7 +30,7 @@ def at_date(template: str, day: date) -> str:
 
 
 def cache_date(cache_dir: Path) -> date:
-    """The day on which this cache first needed one. Runs that share it then share tokens and reference log-probs."""
+    """The day on which this cache first needed a date. Runs that use it share tokens and reference log-probs."""
     file = cache_dir / "pairs" / "date.txt"
     with FileLock(file.with_suffix(".lock")):
         if not file.exists():

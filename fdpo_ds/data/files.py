@@ -1,8 +1,8 @@
-"""Records out of data files, each with its place in the file for error messages."""
+"""Reads the records of one data file. Each comes with its place in the file, for error messages."""
 
 import json
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from fdpo_ds.data.tables import read_table
 
 Records = Iterator[tuple[str, Any]]
 
+_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 _ARROW_ROWS = 64
+"""Rows are turned into Python objects this many at a time, which keeps memory flat."""
 _FROM_PANDAS = 'From pandas, save with orient="records".'
 
 
@@ -45,15 +47,12 @@ def _json(file: Path) -> Records:
     with _open_text(file) as stream:
         # `datasets` writes JSON Lines under the name .json.
         is_array = stream.read(4096).lstrip().startswith("[")
-    if not is_array:
-        yield from _json_lines(file)
-        return
-    with _open_text(file) as stream:
-        yield from _numbered(json.load(stream))
+        stream.seek(0)
+        yield from _numbered(json.load(stream)) if is_array else _json_lines(file)
 
 
 def _is_whole_table(record: Any) -> bool:
-    """As pandas writes one: by column, by row, or with the cells under data."""
+    """Whether pandas wrote a whole table into this object: by column, by row, or with the cells under "data"."""
     if not isinstance(record, dict) or not record:
         return False
     if record.keys() in ({"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"}):
@@ -66,51 +65,39 @@ def _numbered(records: Iterable[Any]) -> Records:
     return ((f"row {number}", record) for number, record in enumerate(records))
 
 
-def _parquet(file: Path) -> Records:
-    with pq.ParquetFile(file) as table:
-        yield from _numbered(_arrow_records(table.iter_batches(_ARROW_ROWS)))
+def _arrow_records(batches: Iterable[pa.RecordBatch]) -> Records:
+    return _numbered(row for batch in batches for row in from_arrow(batch.to_pylist(), batch.schema))
 
 
-def _arrow(file: Path) -> Records:
-    with pa.ipc.open_stream(pa.memory_map(str(file))) as batches:
-        yield from _numbered(_arrow_records(batches))
+def _records(file: Path, ending: str, columns: Collection[str]) -> Records:
+    if ending in (".csv", ".tsv"):
+        with _open_text(file) as lines:
+            yield from read_table(file, lines, columns)
+    elif ending == ".parquet":
+        with pq.ParquetFile(file) as table:
+            yield from _arrow_records(table.iter_batches(_ARROW_ROWS))
+    elif ending == ".arrow":
+        from datasets.table import MemoryMappedTable
 
-
-def _arrow_records(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
-    for batch in batches:
-        schema = batch.schema
-        for start in range(0, len(batch), _ARROW_ROWS):
-            yield from (from_arrow(record, schema) for record in batch.slice(start, _ARROW_ROWS).to_pylist())
-
-
-def _table(file: Path, columns: Collection[str]) -> Records:
-    with _open_text(file) as lines:
-        yield from read_table(file, lines, columns)
-
-
-_TABLES = (".csv", ".tsv")
-_READERS: dict[str, Callable[[Path], Records]] = {
-    ".jsonl": lambda file: without_exported_padding(lambda: _json_lines(file)),
-    ".ndjson": lambda file: without_exported_padding(lambda: _json_lines(file)),
-    ".json": lambda file: without_exported_padding(lambda: _json(file)),
-    ".parquet": _parquet,
-    ".arrow": _arrow,
-}
+        # Not a Dataset's own rows: its JSON decoder turns 0.3 into 0.30000000000000004, which changes the tokens.
+        yield from _arrow_records(MemoryMappedTable.from_file(str(file)).to_reader(_ARROW_ROWS))
+    else:
+        yield from without_exported_padding(lambda: _json(file) if ending == ".json" else _json_lines(file))
 
 
 def file_format(file: Path) -> str | None:
-    """The ending that decides how `file` is read, or None if it is no data file."""
+    """The ending that decides how `file` is read, or None if it is not a data file."""
     ending = Path(file.name.lower().removesuffix(".gz")).suffix
-    return ending if ending in (*_READERS, *_TABLES) else None
+    return ending if ending in _FORMATS else None
 
 
 def read_records(file: Path, columns: Collection[str]) -> Records:
-    """`columns` are the names by which a table's header is known."""
+    """`columns` are the expected column names, which tell a CSV file's header from a title above it."""
     ending = file_format(file)
     if ending is None:
-        raise UserError(f"{file}: cannot tell the format from the name. Use one of {', '.join([*_READERS, *_TABLES])}.")
+        raise UserError(f"{file}: cannot tell the format from the name. Use one of {', '.join(_FORMATS)}.")
     try:
-        for place, record in _table(file, columns) if ending in _TABLES else _READERS[ending](file):
+        for place, record in _records(file, ending, columns):
             yield f"{file}, {place}", record
     except UnicodeDecodeError:
         raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None

@@ -1,6 +1,7 @@
-"""Keeping validation apart from training: no prompt is on both sides."""
+"""Loads the training and validation pairs, and makes sure that no prompt is in both."""
 
 import logging
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
@@ -20,44 +21,39 @@ class TemplateDates(Settings):
     train: date
     validation: date
     hash_includes_date: bool = False
-    """Whether the date has a part in which prompts are held out. It has in runs that began without recording it."""
+    """Whether the date is part of the hash that picks held-out prompts. It is for runs that recorded no date."""
 
 
 def hold_out(data: Prepared, size: float) -> tuple[Prepared, Prepared]:
-    """Training and validation pairs. A prompt's hash decides its side, so every seed gets the same validation."""
+    """Splits into training and validation pairs by each prompt's hash, so that every seed gets the same split."""
     count = round(size * len(data.pairs)) if size < 1 else int(size)
     is_held_out = data.pairs.prompts <= np.sort(data.pairs.prompts)[np.clip(count, 1, len(data.pairs)) - 1]
     if is_held_out.all():
         raise UserError(
             f"--validation_size {size:g} leaves nothing of {len(data.pairs):,} pairs to train on. Lower it."
         )
-    return data.keeping(~is_held_out), data.keeping(is_held_out).without_skipped()
-
-
-def without_seen_prompts(validation: Prepared, train: Prepared) -> Prepared | None:
-    """None if every prompt is a training prompt, which only happens on purpose."""
-    is_new = ~np.isin(validation.pairs.prompts, train.pairs.prompts)
-    return validation.keeping(is_new, "prompt is in the training data") if is_new.any() else None
+    # Skipped rows are reported once, with the training pairs.
+    return data.keeping(~is_held_out), replace(data, counts=replace(data.counts, skipped=[])).keeping(is_held_out)
 
 
 def load_splits(
     settings: DataSettings, size: float | None, split: str | None, tokenizer: Any, dates: TemplateDates | None = None
 ) -> dict[str, Prepared]:
-    """train, and validation if `size` holds some out or else `split` names it."""
+    """The pairs under "train" and, if `size` holds some out or `split` names some, under "validation"."""
 
     def load(name: str, role: str) -> Prepared:
-        if dates is None:
-            return load_usable_pairs(settings, name, tokenizer)
-        dated = settings.model_copy(update={"chat_template_date": getattr(dates, role)})
-        return load_usable_pairs(dated, name, tokenizer, dates.hash_includes_date)
+        dated = settings.model_copy(update={"chat_template_date": getattr(dates, role)}) if dates else settings
+        return load_usable_pairs(dated, name, tokenizer, bool(dates and dates.hash_includes_date))
 
     train = load(settings.dataset_train_split, "train")
     if size:
         train, validation = hold_out(train, size)
     elif split:
-        named = load(split, "validation")
-        validation = without_seen_prompts(named, train) or named
-        if validation is named:
+        validation = load(split, "validation")
+        if (is_new := ~np.isin(validation.pairs.prompts, train.pairs.prompts)).any():
+            validation = validation.keeping(is_new, "prompt is in the training data")
+        else:
+            # Nobody validates on nothing but training prompts by accident, so the pairs are kept.
             log.warning("Every validation prompt is a training prompt, so validation shows fit and not generalisation.")
     else:
         return {"train": train}

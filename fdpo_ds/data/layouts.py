@@ -1,4 +1,7 @@
-"""From a record as people store it to one comparison. Columns that fit no layout, or several, are an error."""
+"""Reads a record in any known layout as one `Comparison`. Columns that fit no layout, or several, are an error.
+
+To add a layout, add its column names to `_RESPONSES` or `_PROMPTS`, and the name to show for it to `_NAMES`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +10,7 @@ from os.path import commonprefix
 from typing import Any
 
 from fdpo_ds.common.errors import UserError
-from fdpo_ds.data.columns import Row, Unusable, column_key, named_columns, winner_of
+from fdpo_ds.data.columns import Row, Unusable, chosen_index, column_key, named_columns
 from fdpo_ds.data.messages import Messages, read_messages, read_tools, turn
 from fdpo_ds.data.serialized import parsed
 from fdpo_ds.data.settings import LayoutSettings, TokenSettings
@@ -18,7 +21,9 @@ _RESPONSES = [
     ("chosen_response", "rejected_response"),
     ("preferred_output", "non_preferred_output"),
 ]
+"""The names of a chosen and a rejected column that go together."""
 _PROMPTS = ("conversations", "messages", "prompt", "instruction", "question", "query", "input")
+"""The names of a prompt column. The first one that a row fills is its prompt."""
 _SYSTEM = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
 _NAMES = {
@@ -29,6 +34,7 @@ _NAMES = {
     "chosen_messages": "chosen_messages and rejected_messages",
     "messages": "messages and rejected_response",
 }
+"""The name that is shown for a layout, by its chosen column or its prompt column."""
 _LIKE_A_PROMPT = re.compile(
     r"(.*_)?(prompt|system|instruction|question|query|input|context|passage|document|article|post|background|history"
     r"|conversation|dialog|dialogue|message|image|video|audio)s?(_(text|\d+))?"
@@ -40,7 +46,7 @@ _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 @dataclass(frozen=True)
 class Comparison:
-    """Three strings, or the prompt's messages and two of the assistant's."""
+    """A prompt and two responses: either three strings, or a list of messages and two assistant messages."""
 
     layout: str
     prompt: Any
@@ -50,9 +56,9 @@ class Comparison:
 
     @property
     def echoes_prompt(self) -> bool:
-        """Both responses hold the prompt again. One row may do that by chance; a whole file is whole texts."""
-        prompt = (self.prompt if isinstance(self.prompt, str) else self.prompt[-1]["content"]).strip()
-        texts = [(side if isinstance(side, str) else side["content"]).lstrip() for side in (self.chosen, self.rejected)]
+        """Whether both responses repeat the prompt. One row may do so by chance, but not nearly all of a file."""
+        prompt = _text(self.prompt if isinstance(self.prompt, str) else self.prompt[-1]).strip()
+        texts = [_text(side).lstrip() for side in (self.chosen, self.rejected)]
         starts = (text.startswith(prompt) or (text.startswith("Human:") and prompt in text) for text in texts)
         return " " in prompt and all(starts)
 
@@ -86,27 +92,23 @@ def read_comparison(record: Any, settings: TokenSettings) -> Comparison:
         comparison = Comparison(layout or "TRL plain", prompt, chosen, rejected)
     else:
         if layout == "hh-rlhf":
-            prompt, chosen, rejected = (
-                _transcript(prompt)[:-1],
-                *(_transcript(f"Assistant:{side}") for side in (chosen, rejected)),
-            )
+            prompt = _transcript(prompt)[:-1]
+            chosen, rejected = (_transcript(f"Assistant:{side}") for side in (chosen, rejected))
         comparison = _conversation(row, layout, prompt, chosen, rejected, settings)
-    _check_nothing_is_ignored(row, comparison)
+    _check_nothing_is_ignored(row, _text(comparison.prompt))
 
     sides = comparison.chosen, comparison.rejected
-    if not all(
-        side.strip() if isinstance(side, str) else side["content"].strip() or "tool_calls" in side for side in sides
-    ):
+    if not all(_text(side).strip() or (isinstance(side, dict) and "tool_calls" in side) for side in sides):
         raise Unusable("empty response")
     if sides[0] == sides[1]:
         raise Unusable("identical responses")
-    if not _prompt_text(comparison).strip():
+    if not _text(comparison.prompt).strip():
         raise Unusable("empty prompt")
     return comparison
 
 
 def _columns_with_messages(row: Row, settings: LayoutSettings) -> list[str]:
-    """The prompt columns that can hold them. One that is joined to another is text."""
+    """The prompt columns that can hold messages. A column that is joined to another one is always text."""
     named = list(map(column_key, settings.prompt_columns))
     joined = named if len(named) > 1 else ["input"] * row.has("instruction")
     responses = {column_key(name) for name in named_columns(settings)} - {*named}
@@ -117,14 +119,12 @@ def _take_responses(row: Row, settings: LayoutSettings) -> tuple[str | None, Any
     if settings.response_columns or settings.label_column:
         if len(settings.response_columns) != 2 or not settings.label_column:
             raise UserError("--response_columns takes two columns, and goes with --label_column.")
-        winner = winner_of(row.left.pop(column_key(settings.label_column)), settings)
+        index = chosen_index(row.left.pop(column_key(settings.label_column)), settings)
         responses = row.take_responses(*settings.response_columns)
-        return "two responses and a label", responses[winner], responses[1 - winner]
+        return "two responses and a label", responses[index], responses[1 - index]
     if settings.chosen_column or settings.rejected_column:
-        chosen, rejected = row.take_responses(
-            settings.chosen_column or "chosen", settings.rejected_column or "rejected"
-        )
-        return "mapped columns", chosen, rejected
+        names = settings.chosen_column or "chosen", settings.rejected_column or "rejected"
+        return "mapped columns", *row.take_responses(*names)
 
     present = [pair for pair in _RESPONSES if all(name in row.left for name in pair)]
     filled = [pair for pair in present if any(map(row.has, pair))] or present[:1]
@@ -134,7 +134,7 @@ def _take_responses(row: Row, settings: LayoutSettings) -> tuple[str | None, Any
             f"both {options} hold responses. {row.found} Choose with --chosen_column and --rejected_column."
         )
     if filled:
-        return _NAMES.get(filled[0][0]), *row.take_responses(*filled[0])  # type: ignore[return-value]
+        return _NAMES.get(filled[0][0]), *row.take_responses(*filled[0])
     for other in ("rejected_response", "rejected_messages"):
         if other in row.left and isinstance(row.left.get("messages"), list):
             chosen, rejected = row.take_responses("messages", other)
@@ -149,17 +149,17 @@ def _take_responses(row: Row, settings: LayoutSettings) -> tuple[str | None, Any
 
 
 def _take_prompt(row: Row, settings: LayoutSettings, chosen: Any) -> tuple[str | None, Any]:
-    """The first prompt column found. The others must repeat it, which is checked later."""
+    """The name and value of the first prompt column. Any others must repeat it, which is checked later."""
     if len(settings.prompt_columns) == 1:
         return None, row.take(settings.prompt_columns[0])
     if settings.prompt_columns:
         return None, "\n\n".join(filter(None, map(row.take_text, settings.prompt_columns)))
-    # UltraFeedback Binarized's messages are the chosen conversation again.
+    # In UltraFeedback Binarized, the column messages repeats the chosen conversation.
     if isinstance(row.left.get("messages"), list) and read_messages(row.left["messages"], "messages") == chosen:
         del row.left["messages"]
     name = next(filter(row.has, _PROMPTS), None) or next((name for name in _PROMPTS if name in row.left), None)
     if name == "instruction" and isinstance(row.left[name], str):
-        # As LLaMA-Factory joins them.
+        # LLaMA-Factory joins the two columns in the same way.
         return name, "\n".join(filter(None, map(row.take_text, ("instruction", "input"))))
     if name is None or (isinstance(chosen, list) and not row.has(name)):
         return None, None
@@ -185,7 +185,7 @@ def _split_shared_start(row: Row, chosen: str, rejected: str) -> tuple[str, str,
 
 def _last_shared_word_end(shared: str, *texts: str) -> int:
     if any(not text[len(shared) :].strip() for text in texts):
-        # One text is the other's start, so its last word is its response.
+        # One text is a prefix of the other, so its last word has to serve as its response.
         shared = shared.rstrip()[:-1]
     ends_word = all(text[len(shared) : len(shared) + 1].isspace() for text in texts)
     if not ends_word and shared[-1:].strip() and not _UNSPACED_SCRIPT.match(shared[-1]):
@@ -195,9 +195,8 @@ def _last_shared_word_end(shared: str, *texts: str) -> int:
 
 def _transcript(text: str) -> Messages:
     _, *parts = _TRANSCRIPT_TURN.split(text.lstrip())
-    return [
-        turn("user" if who == "Human" else "assistant", said) for who, said in zip(parts[::2], parts[1::2], strict=True)
-    ]
+    roles = ("user" if speaker == "Human" else "assistant" for speaker in parts[::2])
+    return list(map(turn, roles, parts[1::2]))
 
 
 def _conversation(
@@ -208,19 +207,19 @@ def _conversation(
     given = [turn("user", prompt)] if isinstance(prompt, str) else prompt or []
     if not chosen or not rejected:
         raise Unusable("empty response")
+    # A response's lead is the turns before its last one.
     leads = [side[:-1] for side in (chosen, rejected) if len(side) > 1]
-    if len(leads) == 2 and leads[0] != leads[1]:
-        raise Unusable("the conversations differ before their last turn")
     lead = leads[0] if leads else []
+    # If only one response has earlier turns, they must be the prompt.
+    if leads and lead != (leads[1] if len(leads) == 2 else given):
+        raise Unusable("the conversations differ before their last turn")
     is_system_only = all(message["role"] in ("system", "developer") for message in lead)
     repeats_prompt = bool(lead) and (
         # A system text that quotes the user's words does not stand in for the user's turn.
-        any(prompt.strip() == text.strip() if is_system_only else prompt.strip() in text for text in _contents(lead))
+        any(prompt.strip() == text.strip() if is_system_only else prompt.strip() in text for text in map(_text, lead))
         if isinstance(prompt, str)
         else any(lead[start : start + len(given)] == given for start in range(len(lead)))
     )
-    if len(leads) == 1 and lead != given:
-        raise Unusable("the conversations differ before their last turn")
     if isinstance(prompt, str) and not repeats_prompt and any(message["role"] == "user" for message in lead):
         raise UserError(
             f"the prompt column and the conversations hold different prompts. {row.found} "
@@ -248,12 +247,10 @@ def _conversation(
 
 
 def _with_context(row: Row, messages: Messages) -> Messages:
-    """Puts the system and history columns first."""
+    """Puts the system and history columns before the messages."""
     earlier = parsed(row.left.pop("history"), "history") if row.has("history") else []
     if isinstance(earlier, list) and all(isinstance(exchange, list) and len(exchange) == 2 for exchange in earlier):
-        earlier = [
-            turn(role, text) for exchange in earlier for role, text in zip(("user", "assistant"), exchange, strict=True)
-        ]
+        earlier = [message for exchange in earlier for message in map(turn, ("user", "assistant"), exchange)]
     messages = read_messages(earlier, "history") + messages
     system = next(filter(row.has, _SYSTEM), None)
     if system and not (messages and messages[0]["role"] == "system"):
@@ -261,17 +258,14 @@ def _with_context(row: Row, messages: Messages) -> Messages:
     return messages
 
 
-def _prompt_text(comparison: Comparison) -> str:
-    prompt = comparison.prompt
-    return prompt if isinstance(prompt, str) else "\n".join(_contents(prompt))
+def _text(part: Any) -> str:
+    """The text of a string, a message or a list of messages."""
+    if isinstance(part, list):
+        return "\n".join(map(_text, part))
+    return part if isinstance(part, str) else part["content"]
 
 
-def _contents(messages: Messages) -> list[str]:
-    return [message["content"] for message in messages]
-
-
-def _check_nothing_is_ignored(row: Row, comparison: Comparison) -> None:
-    prompt = _prompt_text(comparison)
+def _check_nothing_is_ignored(row: Row, prompt: str) -> None:
     for name, value in row.left.items():
         if row.has(name) and isinstance(value, str | list | Mapping) and _LIKE_A_PROMPT.fullmatch(name):
             parts = value if isinstance(value, list) else [value]

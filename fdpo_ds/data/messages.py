@@ -1,4 +1,4 @@
-"""Chat messages and tools in any of the usual spellings, turned into the one that chat templates read."""
+"""Converts chat messages and tools from any of the usual formats into the one that chat templates read."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _ROLES = {name: name for name in ("system", "developer", "user", "assistant", "t
 _ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "function_call": "assistant"}
 _ROLES |= {"observation": "tool", "function": "tool", "ipython": "tool"}
 _ARGUMENTS = ("arguments", "args", "parameters", "input")
-"""As OpenAI, LangChain, Llama and Anthropic name them. Templates read the first, and pass over the others."""
+"""What OpenAI, LangChain, Llama and Anthropic call a tool call's arguments. Templates read only the first name."""
 
 
 def turn(role: str, content: str) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def _filled(item: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
-    """Copies of some tools or calls. The list, each one, and its function can all be JSON text."""
+    """Copies of the tools or calls in `value`. The list, each item and each item's function may all be JSON text."""
     value = parsed(value, what) or []
     objects = []
     for item in value if isinstance(value, list) else [value]:
@@ -84,10 +84,10 @@ def _message(item: dict[str, Any], column: str) -> dict[str, Any]:
     if speaker == "function_call":
         functions, content = [content], None
     elif isinstance(content, list) and speaker != "tool":
-        functions += [part.get("value") for part in content if _kind(part) == "tool_call"]
-        if thoughts := [part for part in content if _kind(part) in ("reasoning", "thinking")]:
-            item["reasoning_content"] = _text([part.get(part["type"]) or _said(part) for part in thoughts], column)
-        content = [part for part in content if _kind(part) not in ("tool_call", "reasoning", "thinking")]
+        functions += [part.get("value") for part in content if _part_type(part) == "tool_call"]
+        if thoughts := [part for part in content if _part_type(part) in ("reasoning", "thinking")]:
+            item["reasoning_content"] = _text([part.get(part["type"]) or _part_text(part) for part in thoughts], column)
+        content = [part for part in content if _part_type(part) not in ("tool_call", "reasoning", "thinking")]
     calls = _calls(item.pop("tool_calls", None) or None, column)
     # Some clients write a call in both fields.
     listed = list(map(_name_and_arguments, calls))
@@ -105,30 +105,29 @@ def _message(item: dict[str, Any], column: str) -> dict[str, Any]:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _kind(part: Any) -> str | None:
+def _part_type(part: Any) -> str | None:
     return str(part.get("type") or "text") if isinstance(part, Mapping) else None
 
 
-def _said(part: Mapping[str, Any]) -> Any:
+def _part_text(part: Mapping[str, Any]) -> Any:
     """LLaMA-Factory's parts have a value where OpenAI's have text."""
     return part.get("value") if part.get("text") is None and part.get("type") else part.get("text")
 
 
 def _is_text(content: Any) -> bool:
-    """As opposed to a tool's result that is JSON itself."""
+    """Whether a tool's result is message content, and not a JSON value that still has to be written as text."""
     parts = content if isinstance(content, list) and content else [content]
-    return isinstance(content, str) or all(
-        isinstance(part, Mapping) and (_kind(part) in ("image", "image_url") or _is_text_part(part)) for part in parts
-    )
+    return isinstance(content, str) or all(isinstance(part, Mapping) and _is_content_part(part) for part in parts)
 
 
-def _is_text_part(part: Mapping[str, Any]) -> bool:
-    return part.keys() <= {"type", "text", "value"} and isinstance(_said(part), str)
+def _is_content_part(part: Mapping[str, Any]) -> bool:
+    is_text = part.keys() <= {"type", "text", "value"} and isinstance(_part_text(part), str)
+    return is_text or _part_type(part) in ("image", "image_url")
 
 
 def _text(content: Any, column: str) -> str:
     parts = content if isinstance(content, list) else [content]
-    texts = [_said(part) if (_kind(part) or "").endswith("text") else part for part in parts]
+    texts = [_part_text(part) if (_part_type(part) or "").endswith("text") else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
         raise UserError(f"{column} has content that is not text: {content!r:.60}. Only text can be trained on.")
     return "".join(texts)

@@ -1,4 +1,7 @@
-"""Telling the nulls that were meant from Arrow's, which gives each object the keys of all others in its column."""
+"""Removes the nulls that Arrow adds, and keeps those that the data means.
+
+Arrow gives each object the keys of all the others in its column, and fills them with null. That is "padding" here.
+"""
 
 import json
 from collections import defaultdict
@@ -10,10 +13,10 @@ from typing import Any
 import pyarrow as pa
 
 
-def from_arrow(record: Mapping[str, Any], schema: pa.Schema, is_decoded: bool = False) -> dict[str, Any]:
-    """A row without padding, and with its values of the type Json decoded. Those keep their nulls."""
+def from_arrow(rows: Iterable[Mapping[str, Any]], schema: pa.Schema, is_decoded: bool = False) -> Iterator[Any]:
+    """The rows without padding. Values of the type Json are decoded unless `is_decoded`, and keep their nulls."""
     types = dict(zip(schema.names, schema.types, strict=True))
-    return {name: _value(value, types.get(name), is_decoded) for name, value in record.items()}
+    return ({name: _value(value, types.get(name), is_decoded) for name, value in row.items()} for row in rows)
 
 
 def _value(value: Any, kind: Any, is_decoded: bool) -> Any:
@@ -30,33 +33,32 @@ def _value(value: Any, kind: Any, is_decoded: bool) -> Any:
 
 
 def without_exported_padding(read: Callable[[], Iterable[tuple[str, Any]]]) -> Iterator[tuple[str, Any]]:
-    """For JSON, which keeps the padding if it was written from Arrow. Only a null argument raises the question."""
+    """For JSON that may have been exported from Arrow. It is read a second time only if a call has a null argument."""
     is_padded = cache(lambda: _is_padded(record for _, record in read()))
     for place, record in read():
-        has_null = any(None in call["arguments"].values() for _, call in _calls(record))
-        if has_null and is_padded():
+        if any(None in call["arguments"].values() for _, call in _calls(record)) and is_padded():
             record = {name: _without_nulls(value) for name, value in record.items()}
         yield place, record
 
 
 def without_padding(records: Iterable[Any]) -> Iterable[Any]:
-    """For records in memory. A data set of `datasets` has its types, and a list can be looked through first."""
+    """For records in memory. A `datasets.Dataset` states its types, and a list can be scanned like a JSON file."""
     if schema := getattr(getattr(records, "features", None), "arrow_schema", None):
-        return (from_arrow(record, schema, is_decoded=True) for record in records)
+        return from_arrow(records, schema, is_decoded=True)
     if isinstance(records, Sequence):
         return (record for _, record in without_exported_padding(lambda: (("", record) for record in records)))
     return records
 
 
 def without_padded_schema(tool: dict[str, Any]) -> dict[str, Any]:
-    """No schema describes a parameter by null, so a tool that does has been through Arrow."""
+    """A JSON schema never describes a parameter as null, so a tool that does so has been padded by Arrow."""
     parameters = tool.get("function", tool).get("parameters")
     properties = parameters.get("properties") if isinstance(parameters, Mapping) else None
     return _without_nulls(tool) if isinstance(properties, Mapping) and None in properties.values() else tool
 
 
 def _is_padded(records: Iterable[Any]) -> bool:
-    """All calls in a column have the same arguments, and two functions each fill some that the other never does."""
+    """Whether all calls in a column have the same keys, and two functions each fill a key that the other never does."""
     keys: dict[str, list[str]] = {}
     filled: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for column, call in (found for record in records for found in _calls(record)):
@@ -69,7 +71,7 @@ def _is_padded(records: Iterable[Any]) -> bool:
 
 
 def _calls(record: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Those whose arguments are an object, each with its column."""
+    """The record's tool calls whose arguments are an object, each with the name of its column."""
     for column, value in record.items() if isinstance(record, dict) else ():
         messages = value.get("messages", [value]) if isinstance(value, dict) else value
         for message in messages if isinstance(messages, list) else ():

@@ -1,7 +1,5 @@
 """A pack: pairs as one flat row of tokens, with each prompt and each distinct response once and no padding."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -39,10 +37,10 @@ class Pack:
     responses_of_pair: Tensor
     """[pairs, 2]: the numbers of each pair's chosen and rejected response."""
     sequences: list[tuple[np.ndarray, np.ndarray]] = field(repr=False)
-    """Each response's prompt ids and its own, for models that cannot read a packed row."""
+    """For each response, its prompt's ids and its own ids. This is for models that cannot read a packed row."""
 
     def size(self, is_padded: bool = False) -> int:
-        """In the planner's tokens."""
+        """The number of tokens that this pack counts for in the planner's budget."""
         if is_padded:
             return len(self.sequences) * max(len(prompt) + len(response) for prompt, response in self.sequences)
         return max(len(self.input_ids), len(self.key_index) // KEYS_PER_TOKEN)

@@ -1,12 +1,10 @@
 """Tokenized preference pairs, as flat arrays that can be memory-mapped."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BytesIO
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 import xxhash
@@ -30,12 +28,12 @@ class Pairs:
     rows: np.ndarray
     """Each pair's row in the input, from 0."""
     prompts: np.ndarray
-    """A number for each pair's prompt. It is a hash of the text, where there was text, and so holds across splits."""
+    """A number that identifies each pair's prompt. For pairs made from text it is a hash, comparable across splits."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: Any) -> Pairs:
+    def __getitem__(self, index: Any) -> "Pairs":
         """The pairs at a slice or an array of positions. No token is copied."""
         index = [index] if isinstance(index, int) else index
         return Pairs(self.tokens, self.starts[index], self.lengths[index], self.rows[index], self.prompts[index])
@@ -52,12 +50,12 @@ class Pairs:
         return digest.hexdigest()
 
     @classmethod
-    def from_index(cls, tokens: np.ndarray, index: np.ndarray) -> Pairs:
+    def from_index(cls, tokens: np.ndarray, index: np.ndarray) -> Self:
         return cls(tokens, index[:, 2:5], index[:, 5:8], index[:, 0], index[:, 1])
 
     @classmethod
-    def from_ids(cls, pairs: Sequence[PairIds]) -> Pairs:
-        """Pairs from one's own token ids. Every token of a response is scored."""
+    def from_ids(cls, pairs: Sequence[PairIds]) -> Self:
+        """Pairs from your own token ids. Every token of a response is scored."""
         stream = BytesIO()
         writer = PairWriter(stream)
         for row, ids in enumerate(pairs):
@@ -81,7 +79,7 @@ class PairWriter:
         self._index.extend([row, starts[0] if prompt is None else prompt, *starts, *map(len, ids)])
 
     def index(self) -> np.ndarray:
-        """One line a pair: the row, the prompt, three starts, three lengths."""
+        """One line per pair: its row, its prompt's number, three starts and three lengths."""
         return np.array(self._index, np.int64).reshape(-1, 8)
 
     def _store(self, ids: Sequence[int]) -> int:

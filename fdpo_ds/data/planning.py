@@ -11,10 +11,10 @@ import numpy as np
 from fdpo_ds.data.pairs import Pairs
 
 Plan = list[list[list[int]]]
-"""For each rank, its packs; for each pack, positions in the pairs. All ranks have as many packs; some may be empty."""
+"""plan[rank][pack] lists positions in the pairs. Every rank has the same number of packs, but some may be empty."""
 
 KEYS_PER_TOKEN = 3
-"""Each response attends to its own copy of the prompt's keys, so a lone pair has at most this many keys a token."""
+"""Each response attends to its own copy of the prompt's keys, so one pair has at most this many keys per token."""
 _PACKS_PER_ROUND = 8
 
 
@@ -36,7 +36,6 @@ class Cost:
 class _Group:
     """Pairs that share one computation of their prompt and of each distinct response."""
 
-    prompt: int
     positions: list[int] = field(default_factory=list)
     responses: dict[int, int] = field(default_factory=dict)
     size: int = 0
@@ -57,7 +56,7 @@ def _group(pairs: Pairs, budget: int, cost: Cost, most_cost: float = math.inf) -
         if groups:
             size, work = _measure(lengths[0], groups[-1].responses | responses, cost)
         if not groups or (size > groups[-1].size and (size > budget or work > most_cost)):
-            groups.append(_Group(lengths[0]))
+            groups.append(_Group())
             size, work = _measure(lengths[0], responses, cost)
         group = groups[-1]
         group.positions.append(position)
@@ -67,7 +66,7 @@ def _group(pairs: Pairs, budget: int, cost: Cost, most_cost: float = math.inf) -
 
 
 def _spread(groups: list[_Group], count: int, weight: Callable[[_Group], float]) -> list[list[_Group]]:
-    """Heaviest first, each into the lightest bin."""
+    """Spreads the groups over `count` bins: the heaviest group first, and each into the bin that is lightest so far."""
     bins: list[list[_Group]] = [[] for _ in range(count)]
     loads = [(0.0, index) for index in range(count)]
     for group in sorted(groups, key=weight, reverse=True):
@@ -77,12 +76,8 @@ def _spread(groups: list[_Group], count: int, weight: Callable[[_Group], float])
     return bins
 
 
-def _size(groups: list[_Group]) -> int:
-    return sum(group.size for group in groups)
-
-
 def _padded(pairs: Pairs) -> Pairs:
-    """As a padded batch needs room for them: nothing shared, and every sequence as long as the longest."""
+    """The pairs as a padded batch holds them: nothing is shared, and every sequence is as long as the longest."""
     longest = (pairs.lengths[:, 0] + pairs.lengths[:, 1:].max(1)).max()
     starts = np.arange(pairs.starts.size).reshape(-1, 3)
     return replace(pairs, starts=starts, lengths=np.tile([0, longest, longest], (len(pairs), 1)))
@@ -102,13 +97,13 @@ def plan_packs(pairs: Pairs, ranks: int, budget: int, cost: Cost, is_padded: boo
     count = max(math.ceil(sum(min(group.size, budget) for group in share) / budget) for share in shares)
     while True:
         plan = [_spread(share, count, lambda group: group.size) for share in shares]
-        if all(len(pack) == 1 or _size(pack) <= budget for packs in plan for pack in packs):
+        if all(len(pack) == 1 or sum(group.size for group in pack) <= budget for packs in plan for pack in packs):
             return [[[p for group in pack for p in group.positions] for pack in packs] for packs in plan]
         count += 1
 
 
 def scoring_rounds(pairs: Pairs, ranks: int, budget: int) -> Iterator[np.ndarray]:
-    """All positions, in rounds of a few packs a rank, with each prompt's pairs in one round."""
+    """Yields all positions in rounds of a few packs per rank. The pairs of one prompt are in the same round."""
     order = np.argsort(pairs.starts[:, 0], kind="stable")
     first_of_prompt = np.diff(pairs.starts[order, 0], prepend=-1) != 0
     tokens = np.cumsum(pairs.lengths[order, 1:].sum(1) + pairs.lengths[order, 0] * first_of_prompt)
@@ -119,7 +114,7 @@ def scoring_rounds(pairs: Pairs, ranks: int, budget: int) -> Iterator[np.ndarray
 
 
 def epoch_batches(pairs: Pairs, batch_size: int, seed: int, epoch: int, group_by_prompt: bool) -> list[np.ndarray]:
-    """An epoch's steps. They depend on the seed alone, never on ranks or packs."""
+    """The positions of each step's pairs in one epoch. They depend on the seed, and never on ranks or packs."""
     random = np.random.default_rng([seed, epoch])
     order = random.permutation(len(pairs))
     if group_by_prompt:

@@ -1,4 +1,4 @@
-"""From rows to the pairs that are trained on, with an counts of those that are not."""
+"""Turns rows into tokenized pairs, counts the rows that are cut or skipped, and caches the result."""
 
 import json
 import logging
@@ -32,18 +32,19 @@ from fdpo_ds.data.tokenize import PairTokenizer
 log = logging.getLogger(__name__)
 
 CACHE_VERSION = 4
-"""Raise it whenever the same rows would give other tokens."""
-_CACHED_FILES = ("tokens.bin", "index.npy", "account.json")
+"""Raise this whenever a change to the code makes the same rows give different tokens."""
+_CACHED_FILES = ("tokens.bin", "index.npy", "counts.json")
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 2**20
-"""The tokenizer needs about a hundred bytes for each token that it holds."""
+"""Bounds memory: the tokenizer needs about a hundred bytes for each token in a batch."""
 _MOST_ECHOES = 0.9
+"""If the responses repeat the prompt in more than this share of the rows, they are whole texts."""
 _FORMATS = {"chat": "through the chat template", "plain": "as plain text, with no chat template"}
 
 
 @dataclass
 class RowCounts:
-    """What became of the rows."""
+    """How many rows became pairs, and which rows were cut or skipped."""
 
     layout: str = ""
     prompt_format: str = ""
@@ -65,14 +66,11 @@ class Prepared:
     counts: RowCounts
 
     def keeping(self, index: np.ndarray, reason: str | None = None) -> "Prepared":
-        """Only these pairs. With a reason, the others count as skipped."""
+        """Only the pairs at `index`. If a reason is given, the others are counted as skipped for that reason."""
         pairs = self.pairs[index]
         dropped = [(row, reason) for row in np.delete(self.pairs.rows, index).tolist()] if reason else []
         cut = np.intersect1d(self.counts.cut, pairs.rows).astype(int).tolist()
         return Prepared(pairs, replace(self.counts, kept=len(pairs), cut=cut, skipped=self.counts.skipped + dropped))
-
-    def without_skipped(self) -> "Prepared":
-        return Prepared(self.pairs, replace(self.counts, skipped=[]))
 
     def checked(self, name: str, max_skipped_share: float) -> "Prepared":
         counts = self.counts
@@ -102,24 +100,24 @@ def load_pairs(settings: DataSettings, split: str, tokenizer: Any, hash_includes
     """A split's pairs, memory-mapped from the cache. One process tokenizes while the others wait."""
     source = find_source(settings.dataset_name, split, settings.dataset_config)
     day = (settings.chat_template_date or cache_date(settings.cache_dir)) if prints_date(tokenizer) else None
-    settings = settings.model_copy(update={"chat_template_date": day})
-    options = settings.model_dump(include=set(TokenSettings.model_fields)), hash_includes_date
-    key = hash_values(CACHE_VERSION, source.fingerprint(), PairTokenizer(tokenizer).fingerprint(), options)
-    folder = settings.cache_dir / "pairs" / key
+    # Tokenizing sees only the settings that are in the key. They are hashed as text, because a template can print
+    # its arguments in their order.
+    options = settings.only(TokenSettings).model_copy(update={"chat_template_date": day})
+    inputs = source.fingerprint(), PairTokenizer(tokenizer).fingerprint(), str(options.model_dump())
+    folder = settings.cache_dir / "pairs" / hash_values(CACHE_VERSION, *inputs, hash_includes_date)
     with FileLock(folder.with_suffix(".lock")):
-        if _is_whole(folder):
-            return _open_cached(folder)
-        if folder.exists():
+        if folder.exists() and not _is_whole(folder):
             log.warning("The cached tokens in %s are damaged, and are made again.", folder)
             shutil.rmtree(folder)
-        with atomically(folder) as draft:
-            draft.mkdir()
-            with (draft / "tokens.bin").open("wb") as stream:
-                rows = source.rows(known_columns(settings))
-                index, counts = _write_pairs(rows, tokenizer, settings, stream, hash_includes_date)
-            np.save(draft / "index.npy", index)
-            (draft / "account.json").write_text(json.dumps(asdict(counts)))
-            (draft / "checksum").write_bytes(_checksum(draft))
+        if not folder.exists():
+            with atomically(folder) as draft:
+                draft.mkdir()
+                with (draft / "tokens.bin").open("wb") as stream:
+                    rows = source.rows(known_columns(options))
+                    index, counts = _write_pairs(rows, tokenizer, options, stream, hash_includes_date)
+                np.save(draft / "index.npy", index)
+                (draft / "counts.json").write_text(json.dumps(asdict(counts)))
+                (draft / "checksum").write_bytes(_checksum(draft))
         return _open_cached(folder)
 
 
@@ -140,12 +138,11 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _open_cached(folder: Path) -> Prepared:
-    counts = RowCounts(**json.loads((folder / "account.json").read_text()))
-    layout = Pairs.from_index(np.zeros(0, np.int32), np.asarray(np.load(folder / "index.npy", mmap_mode="r")))
-    if not len(layout):
-        return Prepared(layout, counts)
-    tokens = np.memmap(folder / "tokens.bin", np.int32, mode="r", shape=int((layout.starts + layout.lengths).max()))
-    return Prepared(replace(layout, tokens=np.asarray(tokens)), counts)
+    counts = RowCounts(**json.loads((folder / "counts.json").read_text()))
+    # An empty file cannot be memory-mapped.
+    tokens = np.memmap(folder / "tokens.bin", np.int32, mode="r") if counts.kept else np.zeros(0, np.int32)
+    index = np.load(folder / "index.npy", mmap_mode="r")
+    return Prepared(Pairs.from_index(np.asarray(tokens), np.asarray(index)), counts)
 
 
 def _write_pairs(
@@ -169,7 +166,7 @@ def _write_pairs(
 
 
 def _read_ahead(rendered: Iterator[tuple[int, Texts]]) -> Iterator[dict[int, Texts]]:
-    """The tokenizer works outside Python's lock, so the next batch is read meanwhile."""
+    """The tokenizer releases the GIL, so a thread can read and render the next batch meanwhile."""
     with ThreadPoolExecutor(1) as reader:
         upcoming = reader.submit(_next_batch, rendered)
         while batch := upcoming.result():
@@ -193,12 +190,9 @@ def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, counts: Row
     file_has_prompts: dict[str, bool] = {}
     for row, place, record in rows:
         try:
-            # Or a row that lost its prompt would be taken for one with an implicit prompt.
-            has_prompt = has_prompt_column(record)
-            if (
-                isinstance(record, dict)
-                and file_has_prompts.setdefault(place.rpartition(", ")[0], has_prompt) != has_prompt
-            ):
+            # Without this check, a row that lost its prompt would be read as one with an implicit prompt.
+            file, has_prompt = place.rpartition(", ")[0], has_prompt_column(record)
+            if isinstance(record, dict) and file_has_prompts.setdefault(file, has_prompt) != has_prompt:
                 raise UserError("some rows have a prompt column and some have none. Give all rows the same columns.")
             comparison = read_comparison(record, settings)
             texts = renderer.render(comparison)

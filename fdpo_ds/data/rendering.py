@@ -1,4 +1,4 @@
-"""From a comparison to the text that the model reads: the prompt as at inference, and two ways to continue it."""
+"""Renders a comparison as the text that the model reads: the prompt as at inference, and its two continuations."""
 
 from dataclasses import dataclass
 from datetime import date
@@ -12,7 +12,7 @@ from fdpo_ds.data.layouts import Comparison
 from fdpo_ds.data.messages import Messages
 from fdpo_ds.data.replies import ChatPrompt
 from fdpo_ds.data.template import PROBE, ChatTemplate, no_place_for
-from fdpo_ds.data.tools import ToolSpelling, check_tools_are_written
+from fdpo_ds.data.tools import ToolFormat, check_tools_are_written
 
 MOST_CHARACTERS = 10_000_000
 
@@ -26,7 +26,7 @@ class Texts:
     rejected: str
     is_chat: bool
     undated_prompt: str
-    """The prompt as it reads on a fixed date, by which it is known in every split and on every day."""
+    """The prompt as rendered on a fixed date. It identifies the prompt across splits, whatever their dates."""
 
     @property
     def characters(self) -> int:
@@ -39,7 +39,7 @@ class Renderer:
         """The date that the template prints, if it prints one."""
         self._end_token = tokenizer.eos_token
         self._template, self._undated = ChatTemplate(tokenizer, self.day), ChatTemplate(tokenizer, FIXED_DATE)
-        self._spelling = ToolSpelling(self._template)
+        self._tool_format = ToolFormat(self._template)
 
     @cached_property
     def terminators(self) -> list[str]:
@@ -67,7 +67,7 @@ class Renderer:
 
     def _chat_texts(self, comparison: Comparison) -> Texts:
         replies = [
-            self._spelling.message(reply) | {"content": self._without_terminator(reply["content"])[0]}
+            self._tool_format.message(reply) | {"content": self._without_terminator(reply["content"])[0]}
             for reply in (comparison.chosen, comparison.rejected)
         ]
         prompt = self._chat_prompt(comparison.prompt, comparison.template_arguments)
@@ -82,8 +82,8 @@ class Renderer:
         return Texts(prompt.text, prompt.continued_by(replies[0]), prompt.continued_by(replies[1]), True, undated)
 
     def _chat_prompt(self, messages: Messages, arguments: dict[str, Any]) -> ChatPrompt:
-        """Templates drop without a word what they have no place for, which shows when changing it changes nothing."""
-        messages, arguments = list(map(self._spelling.message, messages)), self._spelling.arguments(arguments)
+        """Templates silently drop what they do not support. A message was dropped if changing it changes nothing."""
+        messages, arguments = list(map(self._tool_format.message, messages)), self._tool_format.arguments(arguments)
         text = self._template.apply(messages, arguments, is_prompt=True)
         check_tools_are_written(self._template, messages, arguments, is_prompt=True)
         for index, message in enumerate(messages):
@@ -103,7 +103,7 @@ class Renderer:
         return body + (own or self._end_token)
 
     def _without_terminator(self, text: str) -> tuple[str, str | None]:
-        """The text, and the first of the closing tokens that it already ended with."""
+        """The text without the closing tokens that it already ends with, and the first of those tokens, if any."""
         ends = [*self.terminators, *self._template.closing_tokens]
         start, own = min(((text.index(end), end) for end in ends if end in text), default=(len(text), None))
         rest = text[start:]

@@ -1,4 +1,4 @@
-"""An assistant's message as the text that continues the prompt which the model sees at inference."""
+"""Renders an assistant's message as the text that follows the prompt which the model sees at inference."""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _LONGEST_TAG = 64
 class _Written:
     text: str
     continues: bool
-    """False where the prompt ends on a thinking block that the template leaves out, or changes, before this reply."""
+    """False if the prompt ends with a thinking block that the template removes or changes once this reply follows."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class ChatPrompt:
 
     def continued_by(self, reply: dict[str, Any]) -> str:
         content = reply["content"]
+        # The extras are the reply's fields other than its content.
         extras = [name for name in ("tool_calls", "function_calls", *_REASONING) if reply.get(name)]
         self._check_extras_have_a_place(reply, extras)
         written = self._written(reply)
@@ -79,7 +80,7 @@ class ChatPrompt:
         return self._tags[1] in content or content.lstrip().startswith(self._tags[0])
 
     def _keeps(self, content: str, text: str, has_extras: bool) -> bool:
-        """Whether the template wrote all of the content, white space apart, and no second thinking block."""
+        """Whether the template wrote all of the content, ignoring white space, and added no second thinking block."""
         opening, closing = self._tags
         if self._thinks(content):
             if text.count(closing) != content.count(closing):
@@ -125,7 +126,7 @@ class ChatPrompt:
         return None
 
     def _aligned(self, reply: dict[str, Any]) -> Iterator[tuple[str, str]]:
-        """The prompt and the whole conversation, from ever later points that they have in common.
+        """Yields the rendered prompt and the rendered conversation, cut at later and later points that they share.
 
         Some templates rewrite earlier turns once a reply follows. Mistral's moves the system text.
         """

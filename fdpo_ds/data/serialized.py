@@ -15,11 +15,11 @@ _ROLE = "(?i:system|developer|user|human|assistant|gpt|bot|model|function_call)"
 _SPEAKER = re.compile(rf"""["'](role|from)\\?["']\s*:\s*\\?["']{_ROLE}\\?["']""")
 _SAID = re.compile(r"""["'](content|value|tool_calls|function_call)\\?["']\s*:""")
 _SAID_IN_A_LIST = re.compile(r"""\s*\[.*?["'](text|parts)["']\s*:""", re.DOTALL)
-"""Other chat formats. They cannot be read, but must not pass for text either."""
+"""Matches chat formats that cannot be read. They must give an error, and not be trained on as plain text."""
 
 
 def parsed(value: Any, what: str) -> Any:
-    """Structures that differ from row to row are often stored as text."""
+    """Parses `value` if it is text. Structures that differ from row to row are often stored that way."""
     if not isinstance(value, str):
         return value
     for parse in (json.loads, ast.literal_eval):
@@ -50,7 +50,7 @@ def decoded(value: Any, column: str) -> Any:
             "If the text is meant as it stands, make it the content of a message."
         ) from None
     if isinstance(found, str):
-        # Saved as text twice over.
+        # The messages were saved as text twice.
         messages = decoded(found, column)
         return value if messages is found else messages
     turns = found.get("messages", found) if isinstance(found, Mapping) else found
@@ -62,7 +62,7 @@ def decoded(value: Any, column: str) -> Any:
 
 
 def _are_broken_messages(text: str) -> bool:
-    """As opposed to a text that starts by quoting some, as JSON or as Python prints them."""
+    """Whether this is damaged messages, and not ordinary text that starts by quoting some valid ones."""
     with suppress(ValueError):
         json.JSONDecoder().raw_decode(text.lstrip())
         return False

@@ -1,4 +1,4 @@
-"""From a data set's name and split to its numbered rows."""
+"""Finds the files behind a data set's name and split, and numbers their rows."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -13,7 +13,7 @@ from fdpo_ds.common.storage import hash_files, hash_values
 from fdpo_ds.data.files import file_format, read_records
 
 Rows = Iterator[tuple[int, str, Any]]
-"""The row's number from 0, its place for error messages, and the record."""
+"""Each row's number (from 0), its place in its file for error messages, and its record."""
 
 _SPLIT = re.compile(r"(?P<name>[\w.-]+)(?P<slice>\[(-?\d+%?)?:(-?\d+%?)?\])?")
 
@@ -25,19 +25,18 @@ class Source:
     slice: str = ""
 
     def fingerprint(self) -> str:
+        """Depends on what the files hold, and not on where they are."""
         return hash_values(hash_files(self.files), [file_format(file) for file in self.files], self.slice)
 
     def rows(self, columns: Collection[str] = ()) -> Rows:
         """Rows keep their numbers in the whole split when a slice is taken."""
-        return islice(self._all_rows(columns), *self._bounds(columns))
+        return islice(self._all_rows(columns), *self._bounds(columns)) if self.slice else self._all_rows(columns)
 
     def _all_rows(self, columns: Collection[str]) -> Rows:
         records = chain.from_iterable(read_records(file, columns) for file in self.files)
         return ((row, place, record) for row, (place, record) in enumerate(records))
 
-    def _bounds(self, columns: Collection[str]) -> tuple[int, int | None]:
-        if not self.slice:
-            return 0, None
+    def _bounds(self, columns: Collection[str]) -> tuple[int, int]:
         from datasets import ReadInstruction
 
         count = sum(1 for _ in self._all_rows(columns))
@@ -90,9 +89,10 @@ def _files_by_split(name: str, config: str | None) -> dict[str, list[Path]]:
 
     try:
         if not path.is_dir():
-            loaded = datasets.load_dataset(name, config)
+            # The fingerprint and the rows come from the cache's files, which a data set in memory does not list.
+            loaded = datasets.load_dataset(name, config, keep_in_memory=False)
         elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            loaded = datasets.load_from_disk(str(path))
+            loaded = datasets.load_from_disk(str(path), keep_in_memory=False)
         else:
             data_files = datasets.load_dataset_builder(str(path.resolve()), config).config.data_files
             return {str(split): [Path(file) for file in files] for split, files in data_files.items()}

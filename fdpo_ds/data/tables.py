@@ -1,4 +1,4 @@
-"""Rows out of CSV and TSV text. Every cell is text."""
+"""Reads the rows of a CSV or TSV file. Every cell stays text."""
 
 import csv
 from collections.abc import Collection, Iterator
@@ -14,7 +14,7 @@ _LARGEST_CELL = 2**26
 
 
 def read_table(file: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row with its line. `columns` are the names by which the header is known."""
+    """Yields each row with its line number. The header is recognised by holding some of `columns`."""
     csv.field_size_limit(_LARGEST_CELL)
     top = list(islice(lines, _TITLE_LINES))
     if not top:
@@ -57,20 +57,21 @@ def _find_header(top: list[str], columns: Collection[str]) -> tuple[int, str, li
         for sign in ",;\t|"
     ]
     found = next((split for split in splits if sum(column_key(cell) in columns for cell in split[2]) > 1), None)
-    # Otherwise the widest, so that the error about unknown columns lists the real ones.
+    # Otherwise take the widest split of the first line, so that the error about unknown columns lists the real ones.
     return found or max(splits[:4], key=lambda split: len(split[2]))
 
 
 @dataclass
 class _Table:
-    sign: str
+    separator: str
     header: list[str]
     columns: Collection[str]
     is_spaced: bool
+    """Whether a space follows each separator in the header."""
     _first_use: dict[str, str] = field(default_factory=dict)
 
     def is_header(self, values: list[str]) -> bool:
-        """Joined files repeat it, each behind its byte order mark. Under another one, the cells mean something else."""
+        """Concatenated files repeat the header. A different one is an error, as the cells below it would be misread."""
         own = list(map(column_key, self.header))
         names = [column_key(value[:100].strip('\ufeff" ')) for value in values]
         if names == own:
@@ -90,13 +91,13 @@ class _Table:
     def check(self, values: list[str], lines: list[str], place: str) -> None:
         if self.is_spaced and len(values) > 1 and all(value.startswith(" ") for value in values[1:]):
             raise UserError(
-                f"a space follows every {self.sign!r}, as in the header, so it is unclear "
+                f"a space follows every {self.separator!r}, as in the header, so it is unclear "
                 "whether it belongs to the text. Remove the spaces from the header if it does."
             )
         named = len(self.header) - next((i for i, name in enumerate(reversed(self.header)) if name.strip()), 0)
         if len(values) < named or any(value.strip() for value in values[named:]):
             raise csv.Error(f"{len(values)} cells under {named} columns")
-        if self.sign == "\t":
+        if self.separator == "\t":
             self._check_quotes(values, lines, place, named)
 
     def _check_quotes(self, values: list[str], lines: list[str], place: str, width: int) -> None:

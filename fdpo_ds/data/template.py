@@ -1,4 +1,4 @@
-"""A model's chat template, and what trial conversations show of how it opens and closes turns."""
+"""Applies a model's chat template, and renders trial conversations to learn how it opens and closes turns."""
 
 import re
 from datetime import date
@@ -49,7 +49,7 @@ class ChatTemplate:
             raise UserError(f"the model's chat template refuses these messages: {first_line(error)}") from None
 
     def attempt(self, messages: Messages, arguments: dict[str, Any], is_prompt: bool = False) -> str:
-        """For trial conversations, which a template is free to refuse. It then gives no text."""
+        """Like `apply`, for a trial conversation. If the template refuses it, the result is empty."""
         try:
             return self.apply(messages, arguments, is_prompt)
         except UserError:
@@ -78,7 +78,7 @@ class ChatTemplate:
 
     @cached_property
     def _closing(self) -> list[re.Match[str]]:
-        """Phi-3 goes on to end the whole text, and some templates to open another reply. A model writes neither."""
+        """Leaves out tokens that a model never writes, such as Phi-3's end of text or the header of another reply."""
         tokens = self._added_tokens(self.ending)
         if len(tokens) < 2:
             return tokens
@@ -100,7 +100,7 @@ class ChatTemplate:
         return list(re.finditer("|".join(map(re.escape, present)), text)) if present else []
 
     def has_formatted(self, message: dict[str, Any]) -> bool:
-        """Whether a message's text went through a chat template before. It may mention a marker and not be."""
+        """Whether a message's text has already been through a chat template. Merely mentioning a marker is allowed."""
         text = message["content"].strip().removeprefix(self._tokenizer.bos_token or "").lstrip()
         opening, header, markers = self._prompt_parts
         if message["role"] == "assistant":

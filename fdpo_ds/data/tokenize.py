@@ -1,4 +1,4 @@
-"""From text to token ids: one prompt for both sides, and every character of each response."""
+"""Tokenizes a pair so that both responses share the same prompt tokens and no character is lost."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -54,7 +54,7 @@ class PairTokenizer:
         return pairs
 
     def cut(self, pair: tuple[Ids, Ids, Ids], max_length: int) -> tuple[Ids, Ids, Ids]:
-        """Responses lose their ends. If they would keep under a quarter of the room, the prompt loses its start too."""
+        """Cuts the responses' ends. If they would get under a quarter of `max_length`, cuts the prompt's start too."""
         prompt, chosen, rejected = pair
         most = max_length - min(max(len(chosen), len(rejected)), max_length // 4)
         if len(prompt) > most:
@@ -64,7 +64,7 @@ class PairTokenizer:
         return prompt, chosen[:room], rejected[:room]
 
     def _continuing(self, text: str) -> Ids:
-        """Encoded behind something that it does not merge with, since SentencePiece puts a space before a new text."""
+        """Encodes `text` after an anchor that it does not merge with, as SentencePiece adds a space to a new text."""
         for anchor in ("\n", "0", "a", self._tokenizer.eos_token or ""):
             ids = self._encode_all([anchor, anchor + text])
             if ids[anchor + text][: len(ids[anchor])] == ids[anchor]:
@@ -84,7 +84,7 @@ class PairTokenizer:
 
 
 def _tail(prompt: str) -> str:
-    """The prompt's last words, from a space."""
+    """The prompt's last few words, starting at a space."""
     return prompt[max(prompt.rfind(" ", 0, -_TAIL_CHARACTERS), 0) :]
 
 

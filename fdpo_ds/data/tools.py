@@ -1,4 +1,4 @@
-"""Tools and calls in a spelling that the chat template reads, and the check that it writes every one."""
+"""Converts tools and calls into a format that the chat template reads, and checks that it writes every one."""
 
 import json
 from collections.abc import Callable
@@ -49,8 +49,8 @@ def _with_text_arguments(call: Item) -> Item:
     return _changed(_wrapped(call), {"arguments": text})
 
 
-class ToolSpelling:
-    """Keeps the data's own spelling if the template reads it. Finds out once for each set of keys."""
+class ToolFormat:
+    """Keeps the data's own format if the template reads it, and else converts it. Each set of keys is tried once."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
@@ -60,19 +60,19 @@ class ToolSpelling:
         if not arguments.get("tools"):
             return arguments
         tools = map(_with_parameters, arguments["tools"])
-        return arguments | {"tools": [self._spelled(tool, is_call=False) for tool in tools]}
+        return arguments | {"tools": [self._converted(tool, is_call=False) for tool in tools]}
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         if "tool_calls" not in message:
             return message
-        return message | {"tool_calls": [self._spelled(call, is_call=True) for call in message["tool_calls"]]}
+        return message | {"tool_calls": [self._converted(call, is_call=True) for call in message["tool_calls"]]}
 
-    def _spelled(self, item: Item, is_call: bool) -> Item:
+    def _converted(self, item: Item, is_call: bool) -> Item:
         key = (is_call, *item)
         if key not in self._found:
             trial = _changed(item, _TRIAL_CALL if is_call else _TRIAL_TOOL)
-            spellings: list[Any] = [dict, _wrapped, _bare, *[_with_text_arguments] * is_call]
-            self._found[key] = next((spell for spell in spellings if self._is_read(spell(trial), is_call)), dict)
+            formats: list[Any] = [dict, _wrapped, _bare, *[_with_text_arguments] * is_call]
+            self._found[key] = next((form for form in formats if self._is_read(form(trial), is_call)), dict)
         return self._found[key](item)
 
     def _is_read(self, item: Item, is_call: bool) -> bool:
@@ -86,7 +86,7 @@ class ToolSpelling:
 def check_tools_are_written(
     template: ChatTemplate, messages: Messages, arguments: dict[str, Any], is_prompt: bool
 ) -> None:
-    """Gives each a name of its own, and looks for it. Behind a prompt, only the last message is of interest."""
+    """Gives each tool and call a unique name and looks for it in the text. For a reply, only its own calls count."""
     kinds: dict[str, str] = {}
 
     def renamed(items: list[Item], kind: str) -> list[Item]:

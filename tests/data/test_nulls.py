@@ -59,6 +59,20 @@ def test_values_of_the_json_type_are_decoded_with_their_nulls(chosen, save, tmp_
     assert arguments_read(data, save, tmp_path) == list(MEANT.values())
 
 
+@pytest.mark.parametrize("save", ["to_parquet", "save_to_disk"])
+def test_numbers_of_the_json_type_keep_their_digits(save, tmp_path):
+    calls = {"scale": {"by": 0.3, "id": 2**62}}
+    rows = [{name: json.dumps(value) for name, value in record.items()} for record in records(calls)]
+    data = datasets.Dataset.from_list(rows, features=datasets.Features(prompt=JSON, chosen=JSON, rejected=JSON))
+    assert arguments_read(data, save, tmp_path) == list(calls.values())
+
+
+def test_a_null_in_plain_json_lines_is_kept(tmp_path):
+    tokenizer = with_template(tiny.byte_level_tokenizer, template(BODY, end="</s>"))
+    pairs, _ = load(tiny.write_jsonl(tmp_path / "a.jsonl", records(MEANT)), tokenizer)
+    assert '{"id": 7, "due": null}' in tokenizer.decode(pairs.ids(0)[1])
+
+
 def test_text_of_the_json_type_loses_its_quotes(tokenizer):
     features = datasets.Features(dict.fromkeys(("prompt", "chosen", "rejected"), JSON))
     datasets.Dataset.from_list(tiny.records(3), features=features).to_parquet("a.parquet")

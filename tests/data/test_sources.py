@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 
 from fdpo_ds import UserError, tokenize_pairs
+from fdpo_ds.common.schema import Effect
 from fdpo_ds.data import prepare
-from fdpo_ds.data.settings import DataSettings
+from fdpo_ds.data.settings import DataSettings, TokenSettings
 from tests import tiny
 
 RECORDS = tiny.records(10)
@@ -32,6 +33,10 @@ WRITERS = {
     "joined.jsonl": lambda path: path.write_text(LINES.replace("{", "\ufeff{")),
     "a.jsonl.gz": lambda path: path.write_bytes(gzip.compress(LINES.encode())),
     "array.json": lambda path: path.write_text(json.dumps(RECORDS, indent=2)),
+    "array.json.gz": lambda path: path.write_bytes(gzip.compress(json.dumps(RECORDS).encode("utf-8-sig"))),
+    "a.ndjson": lambda path: path.write_text(LINES),
+    "a.csv.gz": lambda path: pd.DataFrame(RECORDS).to_csv(path, index=False),
+    "shards": lambda path: datasets.Dataset.from_list(RECORDS).save_to_disk(path, num_shards=3),
     "lines.json": lambda path: path.write_text(LINES),
     "a.parquet": lambda path: datasets.Dataset.from_list(RECORDS).to_parquet(path),
     "saved": lambda path: datasets.Dataset.from_list(RECORDS).save_to_disk(path),
@@ -48,11 +53,15 @@ def test_every_source_gives_the_same_pairs(name, tmp_path, tokenizer):
     assert pairs.rows.tolist() == list(range(10))
 
 
-def test_hub_data_set(tmp_path, tokenizer, monkeypatch):
+@pytest.mark.parametrize("in_memory_bytes", [0, 2**30])
+def test_hub_data_set(in_memory_bytes, tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(datasets.config, "IN_MEMORY_MAX_SIZE", in_memory_bytes)
     write_folder(tmp_path / "repository")
     real = datasets.load_dataset
     monkeypatch.setattr(
-        datasets, "load_dataset", lambda *_: real(str(tmp_path / "repository"), cache_dir=tmp_path / "hf")
+        datasets,
+        "load_dataset",
+        lambda *_, **options: real(str(tmp_path / "repository"), cache_dir=tmp_path / "hf", **options),
     )
     assert [len(load("someone/pairs", tokenizer, split)[0]) for split in ("train", "test")] == [10, 2]
 
@@ -60,6 +69,52 @@ def test_hub_data_set(tmp_path, tokenizer, monkeypatch):
 @pytest.mark.parametrize(("split", "rows"), [("train[:3]", [0, 1, 2]), ("train[80%:]", [8, 9]), ("train[-1:]", [9])])
 def test_slices_keep_their_row_numbers(split, rows, tmp_path, tokenizer):
     assert load(tiny.write_jsonl(tmp_path / "a.jsonl", RECORDS), tokenizer, split)[0].rows.tolist() == rows
+
+
+def test_a_slice_of_a_saved_data_set_runs_across_its_shards(tokenizer, monkeypatch):
+    monkeypatch.setattr(datasets.config, "IN_MEMORY_MAX_SIZE", 2**30)
+    records = tiny.records(300)[::-1]
+    datasets.Dataset.from_list(tiny.records(300)).select(range(299, -1, -1)).save_to_disk("saved", num_shards=2)
+    pairs, _ = load("saved", tokenizer, "train[60:-10]")
+    assert pairs.rows.tolist() == list(range(60, 290))
+    assert pairs.fingerprint() == tokenize_pairs(records[60:290], tokenizer).fingerprint()
+
+
+def cache_entries(tmp_path):
+    return len(list(tmp_path.glob("cache/pairs/*/tokens.bin")))
+
+
+def test_the_cache_key_has_every_setting_that_is_declared_to_change_the_result(tmp_path, tokenizer):
+    """Settings that name content are in the key through the files' bytes."""
+    assert DataSettings.names_with(Effect.RESULT, Effect.SEED) <= set(TokenSettings.model_fields)
+    records = [one | {"note": "a", "best": "chosen"} for one in RECORDS]
+    labelled = {"response_columns": ["chosen", "rejected"], "label_column": "best"}
+    changes = [
+        {},
+        {"prompt_columns": ["prompt"]},
+        {"chosen_column": "chosen"},
+        {"rejected_column": "rejected"},
+        {"ignore_columns": ["note"]},
+        labelled,
+        labelled | {"label_values": ["rejected", "chosen"]},
+        {"wrap_as_chat": True},
+        {"chat_template_kwargs": {"a": 1}},
+        {"max_length": 99},
+    ]
+    for count, change in enumerate(changes, 1):
+        load(tiny.write_jsonl(tmp_path / "a.jsonl", records), tokenizer, **change)
+        assert cache_entries(tmp_path) == count, change
+    moved = tiny.write_jsonl(tmp_path / "moved.jsonl", records)
+    load(moved, tokenizer, max_skipped_share=0.1, chat_template_date="2026-01-31")
+    assert cache_entries(tmp_path) == len(changes)
+
+
+def test_template_arguments_in_another_order_give_their_own_tokens(data_file):
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.chat_template = "{{ facts | tojson }}" + tiny.CHAT_TEMPLATE
+    for facts in ({"a": 1, "b": 2}, {"b": 2, "a": 1}):
+        pairs, _ = load(data_file, tokenizer, wrap_as_chat=True, chat_template_kwargs={"facts": facts})
+        assert tokenizer.decode(pairs.ids(0)[0]).startswith(json.dumps(facts))
 
 
 def test_cache_follows_content_tokenizer_and_length(data_file, tokenizer, monkeypatch):
@@ -81,7 +136,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "index.npy", "account.json", "checksum"])
+@pytest.mark.parametrize("name", ["tokens.bin", "index.npy", "counts.json", "checksum"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_cache_is_rebuilt(name, damage, data_file, tokenizer, tmp_path):
     pairs, counts = load(data_file, tokenizer)
@@ -92,7 +147,7 @@ def test_a_damaged_cache_is_rebuilt(name, damage, data_file, tokenizer, tmp_path
     assert (pairs.fingerprint(), counts) == expected
 
 
-def test_unusable_rows_are_accounted_for(tmp_path, tokenizer):
+def test_unusable_rows_are_counted(tmp_path, tokenizer):
     odd = [{"prompt": "a", "chosen": " b", "rejected": " b"}, {"prompt": "a", "chosen": " ", "rejected": " b"}]
     pairs, counts = load(tiny.write_jsonl(tmp_path / "a.jsonl", odd + RECORDS), tokenizer)
     assert pairs.rows.tolist() == list(range(2, 12))
@@ -109,6 +164,7 @@ def test_unusable_rows_are_accounted_for(tmp_path, tokenizer):
         ("a.jsonl", b"", "nothing to train on"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "a.jsonl.gz cannot be read"),
         ("a.parquet", b"text", "a.parquet cannot be read"),
+        ("a.arrow", b"text", "a.arrow cannot be read"),
         ("a.xlsx", b"", "cannot tell the format"),
     ],
 )

@@ -177,6 +177,27 @@ def test_tools_are_spelled_as_the_template_reads_them(tool, call, of_tool, of_ca
     assert (prompt[:4], chosen) == ("add;", 'add{"a": 2}</s>\n')
 
 
+CALLS = "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+WRITTEN_CALL = '{"name": "add", "arguments": {"a": 2}}'
+
+
+def texts(record, text):
+    tokenizer = with_template(tiny.byte_level_tokenizer, text)
+    return list(map(tokenizer.decode, tokenize_pairs([record], tokenizer).ids(0)))
+
+
+def test_a_tools_result_is_part_of_the_prompt():
+    record = {"prompt": [HISTORY[0], CALL, {"role": "tool", "content": "two"}], "chosen": "far", "rejected": "home"}
+    prompt = f"<s><|user|>\na cat</s>\n<|assistant|>\n{WRITTEN_CALL}</s>\n<|tool|>\ntwo</s>\n<|assistant|>\n"
+    assert texts(record, template("{{ m.content }}" + CALLS)) == [prompt, "far</s>\n", "home</s>\n"]
+
+
+def test_a_call_follows_a_prompt_that_the_template_rewrites():
+    text = template("{% if loop.last and m.role == 'user' %}Last: {% endif %}{{ m.content }}" + CALLS)
+    prompt, chosen, _ = texts({"prompt": HISTORY[:1], "chosen": [CALL], "rejected": "home"}, text)
+    assert (prompt, chosen) == ("<s><|user|>\nLast: a cat</s>\n<|assistant|>\n", f"{WRITTEN_CALL}</s>\n")
+
+
 def test_a_prompt_may_mention_a_marker(tokenizer):
     asked = [{"role": "user", "content": text} for text in ("What are <|user|> and </s>?", "<|user|> means what?")]
     assert len(tokenize_pairs([{"prompt": [one], "chosen": "a", "rejected": "b"} for one in asked], tokenizer)) == 2
