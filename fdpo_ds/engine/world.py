@@ -2,12 +2,9 @@
 
 import os
 import resource
-import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import deepspeed
@@ -21,8 +18,6 @@ from fdpo_ds.engine import zero
 from fdpo_ds.model.devices import dtype_on, free_memory
 
 Result = TypeVar("Result")
-
-SHARING_PATIENCE_SECONDS = 70
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ class World:
             dist.init_process_group(
                 accelerator.communication_backend_name(), store=dist.HashStore(), rank=0, world_size=1
             )
-        # Ranks wait in a collective while the first hashes or writes a whole model, which can take over 10 minutes.
+        # Ranks wait in a collective while rank 0 hashes or writes a whole model, which can take over 10 minutes.
         deepspeed.init_distributed(verbose=False, timeout=timedelta(minutes=int(os.getenv("DEEPSPEED_TIMEOUT", "120"))))
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
@@ -79,23 +74,6 @@ class World:
         """If any rank has had a stop signal, raises on all of them."""
         if self.any(bool(StopSignal.received)):
             raise Stopped
-
-    def check_shared(self, folder: Path) -> None:
-        """Every rank writes its part of a checkpoint there, and a resumed run reads them all."""
-        if self.size == 1:
-            return
-        mark = folder / self.on_rank_0(lambda: f".shared-{os.urandom(4).hex()}.partial")
-        self.on_rank_0(mark.touch)
-        # A network filesystem can take a while to show a new file.
-        deadline = time.monotonic() + SHARING_PATIENCE_SECONDS
-        while not mark.exists() and time.monotonic() < deadline:
-            time.sleep(0.5)
-        blind = sorted({host for host, sees in self.gather((socket.gethostname(), mark.exists())) if not sees})
-        self.on_rank_0(mark.unlink)
-        if blind:
-            raise UserError(
-                f"{folder} is not the same folder on {', '.join(blind)}. Put --output_dir on a shared filesystem."
-            )
 
     def on_rank_0(self, work: Callable[[], Result]) -> Result:
         """Every rank gets rank 0's result, or its UserError."""

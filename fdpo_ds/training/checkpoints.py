@@ -6,7 +6,10 @@ float32 weight and Adam's two moments, whole and flattened. It appears under its
 
 import json
 import logging
+import os
 import shutil
+import socket
+import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -27,6 +30,7 @@ from fdpo_ds.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 CHECKPOINT_VERSION = 1
+SHARING_PATIENCE_SECONDS = 70
 _FILE_BYTES = 2**30
 
 
@@ -65,6 +69,24 @@ class Checkpoint:
             opened = [stack.enter_context(safe_open(self.folder / name, "pt")) for name in self.files]
             stored = {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118
             restore_state(placement, stored, applied_steps)
+
+
+def check_shared(world: World, folder: Path) -> None:
+    """Every rank writes its part of a checkpoint there, and a resumed run reads them all."""
+    if world.size == 1:
+        return
+    mark = folder / world.on_rank_0(lambda: f".shared-{os.urandom(4).hex()}.partial")
+    world.on_rank_0(mark.touch)
+    # A network filesystem can take a while to show a new file.
+    deadline = time.monotonic() + SHARING_PATIENCE_SECONDS
+    while not mark.exists() and time.monotonic() < deadline:
+        time.sleep(0.5)
+    blind = sorted({host for host, sees in world.gather((socket.gethostname(), mark.exists())) if not sees})
+    world.on_rank_0(mark.unlink)
+    if blind:
+        raise UserError(
+            f"{folder} is not the same folder on {', '.join(blind)}. Put --output_dir on a shared filesystem."
+        )
 
 
 class Checkpoints:

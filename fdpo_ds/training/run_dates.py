@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import date, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -49,12 +49,7 @@ def run_dates(
 
 
 def _recover(
-    settings: DataSettings,
-    size: float | None,
-    split: str | None,
-    tokenizer: Any,
-    record: Record,
-    folder: RunFolder,
+    settings: DataSettings, size: float | None, split: str | None, tokenizer: Any, record: Record, folder: RunFolder
 ) -> TemplateDates | None:
     """A run that recorded no dates had those on which its splits were tokenized. Its fingerprints tell which."""
 
@@ -90,13 +85,10 @@ def _day_written(file: Path) -> date:
 def _search(fits: Callable[[date], bool], likely: list[date]) -> date | None:
     """Each try tokenizes the data, so the search is given up when it takes long."""
     deadline = time.monotonic() + _SEARCH_SECONDS
-    for tries, day in enumerate(dict.fromkeys([*likely, *_days_around(likely[0])])):
+    around = (likely[0] + timedelta(sign * distance) for distance in range(1, _SEARCH_DAYS) for sign in (-1, 1))
+    for tries, day in enumerate(dict.fromkeys([*likely, *around])):
         if tries >= _LIKELY_DAYS and time.monotonic() > deadline:
             break
         if fits(day):
             return day
     return None
-
-
-def _days_around(day: date) -> Iterator[date]:
-    return (day + timedelta(sign * distance) for distance in range(1, _SEARCH_DAYS) for sign in (-1, 1))

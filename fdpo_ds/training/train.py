@@ -16,7 +16,7 @@ from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.lines import write_lines
 from fdpo_ds.runs.observer import Observer
 from fdpo_ds.runs.record import RECORD_VERSION, Record
-from fdpo_ds.training.checkpoints import Checkpoints, Progress
+from fdpo_ds.training.checkpoints import Checkpoints, Progress, check_shared
 from fdpo_ds.training.continuing import check_continuable
 from fdpo_ds.training.identity import differences, run_folder
 from fdpo_ds.training.job import Job, prepare_job
@@ -47,7 +47,7 @@ def run_training(settings: TrainSettings, watchers: Sequence[type[Observer]] = (
     folder = world.on_rank_0(lambda: run_folder(settings))
     with ExitStack() as stack:
         world.on_rank_0(lambda: stack.enter_context(folder.claimed()))
-        world.check_shared(folder.path)
+        check_shared(world, folder.path)
         job = prepare_job(settings, world.size, folder, world.on_rank_0)
         if len(set(world.gather(tuple(pairs.fingerprint() for pairs in job.splits.values())))) > 1:
             raise UserError("The nodes read different data or tokenizers. Put both on a shared filesystem.")

@@ -306,9 +306,8 @@ def test_fewer_pairs_than_ranks(placement, common):
 
 
 def _in_own_folder(settings):
-    from fdpo_ds.engine import world
 
-    world.SHARING_PATIENCE_SECONDS = 0
+    checkpoints.SHARING_PATIENCE_SECONDS = 0
     Path(os.environ["RANK"]).mkdir()
     os.chdir(os.environ["RANK"])
     cli.main(["train", *flags(**settings)])
