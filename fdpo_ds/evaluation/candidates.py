@@ -68,7 +68,7 @@ def find_candidates(names: list[str], epochs: list[str], trust_remote_code: bool
         if runs := RunFolder.find(path):
             candidates += [one for run in runs for one in _of_run(run, epochs, trust_remote_code)]
         elif holder := RunFolder.holding(path):
-            candidates += _of_run(holder, [path.resolve().name.removeprefix("epoch-")], trust_remote_code)
+            candidates += _of_run(holder, [holder.epoch_of(path)], trust_remote_code)
         elif not is_report(path):
             candidates.append(Candidate(name, name, trust_remote_code))
     if not candidates:

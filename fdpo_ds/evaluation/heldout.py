@@ -16,21 +16,16 @@ from fdpo_ds.data.rendering import Renderer
 from fdpo_ds.data.settings import DataSettings, HoldoutSettings
 from fdpo_ds.data.source import find_source, split_names
 from fdpo_ds.data.tokenize import PairTokenizer
-from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.engine import token_counts
-from fdpo_ds.engine.settings import EngineSettings
 from fdpo_ds.evaluation.benchmark import sample
 from fdpo_ds.evaluation.candidates import Candidate
 from fdpo_ds.evaluation.settings import ValidationSettings
-from fdpo_ds.model.families import obstacle_to_packing
 from fdpo_ds.model.files import ModelFiles
-from fdpo_ds.model.loading import meta_model
-from fdpo_ds.model.settings import ScoringSettings
 from fdpo_ds.objective.loss import Objective
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.runs.displacement import Snapshot
-from fdpo_ds.training.reference import reference_pass
+from fdpo_ds.training.reference import score_both
 from fdpo_ds.training.run_dates import run_dates
 
 _METRICS = {
@@ -99,18 +94,8 @@ class HeldOut:
         return [read_comparison(record, settings or self.settings) for record in self.records.values()]
 
     def metrics(self, policy: ModelFiles, reference: ModelFiles) -> dict[str, float]:
-        # Both take one path, or their rounding errors would not cancel.
-        path = {"scoring_path": "plain"} if obstacle_to_packing(meta_model(policy)) else {}
-        engine = EngineSettings.parse(self.settings.given_for(ScoringSettings) | path)
-        file = DeepSpeedFile.read(None).for_scoring(offload=False)
-        while True:
-            own = reference_pass(policy, {"": self.pairs}, file, engine, self.settings.cache_dir, "Model")[""]
-            engine = engine.avoiding(own.kernels.failed)
-            base = reference_pass(reference, {"": self.pairs}, file, engine, self.settings.cache_dir)[""]
-            if own.kernels.avoids_what_failed_in(base.kernels):
-                break
-            engine = engine.avoiding(base.kernels.failed)
-        metrics = pair_metrics(Objective(self.settings), own.logps, base.logps, token_counts(self.pairs))
+        own, base = score_both(policy, reference, self.pairs, self.settings, self.settings.cache_dir)
+        metrics = pair_metrics(Objective(self.settings), own, base, token_counts(self.pairs))
         return {shown: metrics[name] for name, shown in _METRICS.items()} | {"pairs": len(self.pairs)}
 
 
@@ -130,7 +115,7 @@ def reference_of(candidate: Candidate, settings: ValidationSettings) -> Candidat
         names.append(candidate.as_trained(stated["ref_model_name_or_path"] or stated["model_name_or_path"]))
     for name in names:
         reference = Candidate(name, name, candidate.trust_remote_code, policy=candidate)
-        if not candidate.record or reference.files.fingerprint == candidate.record.facts["reference_fingerprint"]:
+        if not candidate.record or reference.files.fingerprint == candidate.record.measured.reference_fingerprint:
             return reference
     if candidate.run:
         raise UserError(
@@ -145,10 +130,10 @@ def _has_same_hold_out(candidate: Candidate, pairs: Pairs) -> bool:
 
     That release ended some templates' responses with other tokens, so its data fingerprint cannot be reproduced.
     """
-    file = next(candidate.run.snapshots("validation").glob("*.parquet"), None) if candidate.run else None
-    if file is None or not candidate.record or candidate.record.has("template_dates"):
+    files = candidate.run.snapshot_files("validation") if candidate.run else []
+    if not files or not candidate.record or candidate.record.has("template_dates"):
         return False
-    then = Snapshot.read(file).columns
+    then = Snapshot.read(files[0]).columns
     return np.array_equal(then["row"], pairs.rows) and np.array_equal(then["prompt_tokens"], pairs.lengths[:, 0])
 
 

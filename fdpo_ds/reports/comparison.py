@@ -78,7 +78,7 @@ def group_runs(runs: list[Run]) -> list[Group]:
             tuple(step["step"] for step in run.steps),
             tuple(snapshot.step for snapshot in run.snapshots),
             experiment(run.identity),
-            *(run.facts.get(fact) for fact in _MUST_MATCH),
+            *(getattr(run.record.measured, fact) for fact in _MUST_MATCH),
         )
         # A second run with the same seed is not a new sample, and would make the interval look tighter than it is.
         seeds = tuple(run.settings.get(name) for name in sorted(_SEEDS))
@@ -96,15 +96,15 @@ def cautions(runs: list[Run]) -> list[str]:
     for fact, what in _MUST_MATCH.items():
         sides: dict[Any, list[str]] = {}
         for run in runs:
-            sides.setdefault(run.facts.get(fact), []).append(run.name)
+            sides.setdefault(getattr(run.record.measured, fact), []).append(run.name)
         if len(sides) > 1:
             listing = " | ".join(", ".join(names) for names in sides.values())
             notes.append(f"These runs are not comparable: their {what} differ ({listing}).")
-    if len({run.facts.get("validation_fingerprint") for run in runs} - {None}) > 1:
+    if len({run.record.measured.validation_fingerprint for run in runs} - {None}) > 1:
         notes.append("The validation figures are not comparable: they are of different pairs.")
     for run in runs:
-        if run.last_step < run.facts["total_steps"]:
-            notes.append(f"{run.name} is unfinished: {run.last_step:,} of {run.facts['total_steps']:,} steps.")
+        if run.last_step < run.record.total_steps:
+            notes.append(f"{run.name} is unfinished: {run.last_step:,} of {run.record.total_steps:,} steps.")
         if lost := run.last_step - len(run.steps):
             notes.append(f"{run.name} has lost the metrics of {lost:,} steps.")
     return notes
@@ -136,9 +136,9 @@ def displacement_table(groups: list[Group]) -> Table:
     rows = []
     for group in groups:
         if group.snapshots:
-            last, pairs = group.runs[0].snapshots[-1], group.runs[0].facts["train_pairs"]
-            summaries = [summary(run.snapshots[-1].chosen, run.facts["generator_argmin"]) for run in group.runs]
-            count = f"{len(last.chosen):,}" + f" of {pairs:,}" * (len(last.chosen) < pairs)
+            last, facts = group.runs[0].snapshots[-1], group.runs[0].record.measured
+            summaries = [summary(run.snapshots[-1].chosen, facts.generator_argmin) for run in group.runs]
+            count = f"{len(last.chosen):,}" + f" of {facts.train_pairs:,}" * (len(last.chosen) < facts.train_pairs)
             rows.append(_summary_row(group, last.epoch, count, summaries))
     return Table(_SUMMARY_HEADER, rows)
 
@@ -148,7 +148,7 @@ def steps_table(groups: list[Group]) -> Table:
     rows, prefix = [], "displacement/steps/"
     for group in groups:
         ends = [[step for step in run.steps if f"{prefix}pairs" in step][-1:] for run in group.runs]
-        if all(ends) and group.runs[0].identity["track_pairs"] is not None:
+        if all(ends) and group.runs[0].record.tracks_sample:
             summaries = [{name.removeprefix(prefix): value for name, value in end.items()} for (end,) in ends]
             rows.append(_summary_row(group, summaries[0]["epoch"], f"{summaries[0]['pairs']:,}", summaries))
     return Table(_SUMMARY_HEADER, rows)

@@ -134,7 +134,7 @@ def mean_and_median(groups: list[Group]) -> Figure:
 
 def _first_point(group: Group) -> int:
     """Log-ratios are known to be 0 before training only if the reference is the initial model."""
-    return 0 if group.runs[0].facts["reference_is_initial_model"] else 1
+    return 0 if group.runs[0].record.measured.reference_is_initial_model else 1
 
 
 def trajectories(groups: list[Group]) -> Figure:

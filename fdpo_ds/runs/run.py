@@ -19,7 +19,6 @@ class Run:
     record: Record
     settings: dict[str, Any]
     identity: dict[str, Any]
-    facts: dict[str, Any]
     steps: list[dict[str, float]]
     snapshots: list[Snapshot]
     """Of the training pairs, ordered by step."""
@@ -43,7 +42,6 @@ class Run:
                 record,
                 record.settings,
                 record.identity,
-                record.facts,
                 read_lines(folder.metrics, StepLine),
                 _snapshots(folder, record),
                 read_lines(folder.most_displaced, DisplacedLine),

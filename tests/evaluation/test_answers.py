@@ -63,7 +63,8 @@ def test_an_interrupted_generation_continues(answers, model_dir, monkeypatch, ca
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_two_devices_give_the_answers_of_one(device, evaluate, alpaca_dir, model_dir, monkeypatch):
-    settings = {"data_dir": alpaca_dir, "max_prompts": 16, "max_new_tokens": 4, "dtype": "float32"}
+    # The kernels are tested in test_decoding.py, and checking them in three processes would take most of the time.
+    settings = {"data_dir": alpaca_dir, "max_prompts": 16, "max_new_tokens": 2, "dtype": "float32", "kernels": "none"}
     evaluate("alpaca_eval", model_dir, output_dir="one", cache_dir="elsewhere", **settings)
     monkeypatch.setattr(workers, "visible_devices", lambda: [torch.device(device)] * 2)
     monkeypatch.setattr(workers, "decode", None)

@@ -194,10 +194,10 @@ def test_a_served_run_is_reused_and_its_result_replaces_no_other(runs, service):
 
 
 def _paths_of_held_out_scoring(command_lines):
-    from fdpo_ds.evaluation import heldout
+    from fdpo_ds.training import reference
 
-    paths, score = [], heldout.reference_pass
-    heldout.reference_pass = lambda *given: paths.append(given[3].scoring_path) or score(*given)
+    paths, plan = [], reference.make_plan
+    reference.make_plan = lambda *given: paths.append(given[1].scoring_path) or plan(*given)
     run_commands([["eval", "validation", *words.split(), "--max_new_tokens", "1"] for words in command_lines])
     return paths
 
