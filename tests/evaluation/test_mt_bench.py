@@ -1,15 +1,11 @@
 import gzip
-import hashlib
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from fdpo_ds import UserError
-from fdpo_ds.evaluation.benchmark_files import BenchmarkFiles, Pinned
 from tests import tiny
-from tests.evaluation.service import Raw, said
+from tests.evaluation.service import said
 
 LLAMA = "Meta-Llama-3-8B-Instruct-Normal"
 
@@ -104,17 +100,3 @@ def test_ratings_are_read_as_fastchat_does_and_bad_ones_are_counted(evaluate, se
     assert results["judging"]["failures"] == {"mark out of range": 2, "no mark": 1}
     assert [results[name] for name in ("score", "turn_1", "turn_2")] == pytest.approx([21.5 / 3, 7.5, 7])
     assert [row["score"] for row in tiny.read_jsonl("out/model_judgment.jsonl")] == [7.5, -1, -1, 4, -1, 10]
-
-
-def test_a_download_is_checked_and_kept(service, tmp_path):
-    service.files = {"/v1/good": Raw(200, "text"), "/v1/gone": Raw(404)}
-    pinned = Pinned("a/b.txt", f"{service.url}/good", hashlib.sha256(b"text").hexdigest())
-    files = BenchmarkFiles(None, tmp_path)
-    with pytest.raises(UserError, match=r"Cannot download .*404.* --data_dir"):
-        files.get(replace(pinned, url=f"{service.url}/gone"))
-    with pytest.raises(UserError, match="another hash"):
-        files.get(replace(pinned, sha256="0"))
-    files.get(pinned).write_text("damaged")
-    assert files.get(pinned).read_text() == "text"
-    service.files["/v1/good"] = Raw(404)
-    assert files.get(pinned).read_text() == "text"

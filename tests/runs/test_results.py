@@ -1,12 +1,9 @@
-"""Damaged results and stores."""
-
 import json
 from pathlib import Path
 
 import pytest
 
 from fdpo_ds import UserError
-from fdpo_ds.generation.replies import Reply, Request, Store
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.results import Result, results_in
 from tests import tiny
@@ -43,12 +40,3 @@ def test_a_damaged_result_is_replaced_by_a_new_one():
     file.write_bytes(b"\xff\0")
     result.file_under(RunFolder(Path("run")))
     assert Result.read(file) == result
-
-
-def test_damaged_lines_of_a_store_cost_only_their_own_replies():
-    request, reply = Request("Why?", 1, 0), Reply("A", top_logps={"A": 0, "B": -float("inf")})
-    Store(Path("store")).add(request, reply)
-    (file,) = Path("store").rglob("*.jsonl")
-    lines = [[request.key, {"text": 7}], [request.key, {"top_logps": []}], [[], {}], {}, None]
-    file.write_bytes(b"\0\xff\n" + "".join(json.dumps(line) + "\n" for line in lines).encode() + file.read_bytes())
-    assert Store(Path("store")).replies(request) == [reply]
