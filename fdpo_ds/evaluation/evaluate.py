@@ -5,7 +5,6 @@ import math
 import os
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
 
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import atomically, file_name, hash_values, unused_path
@@ -103,8 +102,8 @@ def _result(benchmark: str, outcome: Outcome) -> Result:
     metrics = outcome.metrics | ({"n_failed": sum(judging["failures"].values())} if judging else {})
     for reason, count in judging.get("failures", {}).items():
         log.warning("%s: %d judgments are unusable and left out: %s.", candidate.name, count, reason)
-    model: dict[str, Any] = {"model": candidate.name, "step": candidate.step, "epoch": candidate.epoch}
-    return Result(benchmark=benchmark, protocol=outcome.protocol, judging=judging, **model, **metrics)
+    model = {"benchmark": benchmark, "model": candidate.name, "step": candidate.step, "epoch": candidate.epoch}
+    return Result.model_validate(model | {"protocol": outcome.protocol, "judging": judging} | metrics)
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:
