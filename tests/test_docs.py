@@ -40,6 +40,7 @@ def documented_files():
 
 
 def test_documented_commands_have_valid_settings(documented_files, monkeypatch):
+    assert all(words[0] != "deepspeed" for words in COMMANDS), "this would start a real launch"
     seen = []
     for name, (settings, _) in cli.COMMANDS.items():
         monkeypatch.setitem(cli.COMMANDS, name, (settings, seen.append))

@@ -1,24 +1,24 @@
-"""The `fdpo` command. Settings are checked before anything heavy is imported."""
+"""The `fdpo` program: it picks a command, reads its settings, and turns its outcome into an exit code.
+
+Nothing here imports torch, so that --help and mistakes in the settings show at once.
+"""
 
 import io
 import logging
 import os
 import sys
 import traceback
-from argparse import Namespace
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import Any, NoReturn
 
-from fdpo_ds import shipped
-from fdpo_ds.commands.flags import Parser, UnknownFlagError, add_flags, read_flags, shield_values
+from fdpo_ds.commands.flags import Parser, add_command, shield_values
 from fdpo_ds.commands.settings import DataCommandSettings, ScoreSettings
-from fdpo_ds.commands.train import read_as_trl, train
-from fdpo_ds.common import cluster, libraries
+from fdpo_ds.commands.train import add_trl_flag, train
+from fdpo_ds.common import libraries, slurm_job
 from fdpo_ds.common.errors import MEMORY_ADVICE, UserError, first_line
-from fdpo_ds.common.schema import POSITIONAL, Settings
-from fdpo_ds.common.yaml_files import read_recipe
+from fdpo_ds.common.schema import Settings
+from fdpo_ds.common.stopping import INTERRUPTED_EXIT_CODE, STOPPED_EXIT_CODE, Stopped, StopSignal
 from fdpo_ds.doctor.settings import DoctorSettings
 from fdpo_ds.evaluation.settings import BENCHMARKS
 from fdpo_ds.model.settings import MergeSettings
@@ -26,7 +26,6 @@ from fdpo_ds.objective.settings import DivergenceSettings, SimplexSettings
 from fdpo_ds.reports.settings import ReportSettings
 from fdpo_ds.runs.settings import SyncSettings
 from fdpo_ds.study.settings import StudySettings
-from fdpo_ds.training import trl_config
 from fdpo_ds.training.settings import TrainSettings
 from fdpo_ds.version import __version__
 
@@ -34,7 +33,7 @@ log = logging.getLogger("fdpo_ds")
 
 
 def _lazily(command: str) -> Callable[[Any], None]:
-    """A command is the function of its own name, in the file of that name. Most import torch, so only one is loaded."""
+    """The function `command` of commands/`command`.py. The file is imported only when run, since most are slow to."""
     return lambda settings: getattr(import_module(f"fdpo_ds.commands.{command}"), command)(settings)
 
 
@@ -57,82 +56,48 @@ def _parser() -> Parser:
     parser = Parser(prog="fdpo", description="Fast f-divergence DPO under DeepSpeed.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    benchmarks = None
     for name, (settings, _run) in COMMANDS.items():
-        group, _, word = name.rpartition(" ")
-        if group and benchmarks is None:
-            evaluation = commands.add_parser(group, help="Validation win rate, AlpacaEval 2 or MT-Bench.")
+        if name.startswith("eval ") and "eval" not in commands.choices:
+            evaluation = commands.add_parser("eval", help="Validation win rate, AlpacaEval 2 or MT-Bench.")
             benchmarks = evaluation.add_subparsers(metavar="BENCHMARK", required=True)
-        positional = "".join(
-            f"{key.upper()} " for key, field in settings.model_fields.items() if POSITIONAL in field.metadata
-        )
-        usage, about = f"%(prog)s {positional}[--config YAML] [--SETTING VALUE ...]", settings.__doc__
-        siblings = benchmarks if group and benchmarks else commands
-        command = siblings.add_parser(word, help=about, description=about, usage=usage, allow_abbrev=False)
-        command.set_defaults(command=name)
-        if settings is TrainSettings:
-            command.add_argument("--trl_config", metavar="YAML", help="A file for `trl dpo`, with TRL's defaults.")
-        add_flags(command, settings)
+        add_command(benchmarks if name.startswith("eval ") else commands, name, settings)
+    add_trl_flag(commands.choices["train"])
     commands.add_parser("deepspeed", help="The deepspeed launcher, passing formulas and HF_* variables to other nodes.")
     return parser
 
 
-def _read_settings(kind: type[Settings], arguments: Namespace, unknown: list[str]) -> Settings:
-    try:
-        flagged, of_trl = read_flags(kind, arguments, unknown), getattr(arguments, "trl_config", None)
-    except UnknownFlagError as error:
-        if kind is TrainSettings and trl_config.is_trl_key(error.flag.removeprefix("--")):
-            raise UserError(
-                f"There is no setting {error.flag}. TRL's own keys are read from a file, given as --trl_config."
-            ) from None
-        raise
-    if of_trl and arguments.config:
-        raise UserError("Give --config or --trl_config, not both.")
-    if not (name := of_trl or arguments.config):
-        return kind.parse(flagged)
-    values = read_recipe(shipped.find(Path(name).expanduser(), "recipes"))
-    if kind is TrainSettings and "grid" in values:
-        raise UserError(f"{name} is a study. Run it with `fdpo study {name}`.")
-    if of_trl:
-        return read_as_trl(values, flagged, name)
-    if kind is TrainSettings:
-        trl_config.refuse_trl_keys(values, name, "pass the file as --trl_config, to have TRL's (DPO on all weights)")
-        if "divergence" not in values | flagged:
-            log.info("%s names no divergence. If it is a file for TRL, pass it as --trl_config.", name)
-    return kind.parse(values | flagged, f"With {name}: ")
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Batch jobs often run in an ASCII locale, and messages hold β and ×.
+        # Batch jobs often run in an ASCII locale, and messages contain β and ×.
         sys.stdout.reconfigure(errors="backslashreplace")
     log.handlers, log.propagate = [logging.StreamHandler(sys.stdout)], False
+    log.setLevel(logging.INFO)
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] == ["deepspeed"]:
         # Its arguments are the launcher's, and pass through untouched.
-        log.setLevel(logging.INFO)
         _lazily("launcher")(words[1:])
         return
     try:
         arguments, unknown = _parser().parse_known_args(shield_values(words))
         if arguments.command in ("train", "score"):
-            cluster.adopt_slurm_ranks()
+            slurm_job.adopt_slurm_ranks()
         libraries.quieten()
         libraries.tune_memory()
-        log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+        # Other ranks go quiet only now, so that every node can warn about its idle GPUs above.
+        if os.environ.get("RANK", "0") != "0":
+            log.setLevel(logging.ERROR)
         settings, run = COMMANDS[arguments.command]
-        run(_read_settings(settings, arguments, unknown))
-    except cluster.Stopped:
+        run(arguments.read_settings(settings, arguments, unknown))
+    except Stopped:
         log.info("Stopped on a signal, with nothing lost. The same command continues from here.")
         if os.environ.get("RANK", "0") == "0":
-            cluster.requeue_if_asked()
+            slurm_job.requeue_if_asked()
         _leave_together()
-        code = cluster.INTERRUPTED_EXIT_CODE if cluster.StopSignal.was_ctrl_c() else cluster.STOPPED_EXIT_CODE
-        raise SystemExit(code) from None
+        raise SystemExit(INTERRUPTED_EXIT_CODE if StopSignal.was_ctrl_c() else STOPPED_EXIT_CODE) from None
     except (UserError, OSError) as error:
         _fail(f"Error: {error}", 2)
     except KeyboardInterrupt:
-        _fail("Interrupted.", cluster.INTERRUPTED_EXIT_CODE)
+        _fail("Interrupted.", INTERRUPTED_EXIT_CODE)
     except Exception as error:
         if type(error).__name__ == "OutOfMemoryError":
             _fail(f"Error: {first_line(error).partition(' GPU ')[0]} {MEMORY_ADVICE}", 2)
@@ -141,6 +106,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _leave_together() -> None:
+    """Shuts the process group down, if the command started one."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized():
         import_module("fdpo_ds.engine.shutdown").leave_together()

@@ -1,4 +1,4 @@
-"""Flags and --help, both made from a settings class."""
+"""A command's flags and --help, made from its settings class, and the reading of those flags and of --config."""
 
 import argparse
 import inspect
@@ -10,16 +10,12 @@ from pydantic.fields import FieldInfo
 
 from fdpo_ds.common.errors import UserError, suggestion
 from fdpo_ds.common.schema import POSITIONAL, REPEATABLE, Settings
+from fdpo_ds.common.yaml_files import find_recipe, read_recipe
 
 _LIKE_A_FLAG = re.compile(r"[-‐‑–—−]+[A-Za-z][\w-]*(=| |$)")
-"""With one hyphen, or with the dash that a word processor makes of two."""
+"""Also matches a flag typed with one hyphen, or with the dash that a word processor makes of two."""
 _WITHOUT_HYPHENS = re.compile(r"(?<!\S)(\w+)(?:=|:? )(?:[-+.]?\d[\d.e+-]*|true|false)(?!\S)", re.IGNORECASE)
-
-
-class UnknownFlagError(UserError):
-    def __init__(self, flag: str, advice: str) -> None:
-        super().__init__(f"There is no setting {flag}.{advice}")
-        self.flag = flag
+"""A setting and its value with the hyphens forgotten, such as `beta 0.5` or `beta=0.5`."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,19 +24,17 @@ class Parser(argparse.ArgumentParser):
 
 
 def setting_groups(settings: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
-    """The fields by the class that declares them, under that class's docstring."""
+    """Each group's title and fields. A group is a class that declares fields, and its docstring is the title."""
     for group in reversed(settings.__mro__):
         names = [name for name in inspect.get_annotations(group) if name in settings.model_fields]
         if names and issubclass(group, Settings):
-            # A command's own docstring is its description.
-            yield (
-                "Options" if group is settings else group.__doc__ or "",
-                {name: settings.model_fields[name] for name in names},
-            )
+            # The docstring of the command's own class describes the command, so it is no title.
+            title = "Options" if group is settings else group.__doc__ or ""
+            yield title, {name: settings.model_fields[name] for name in names}
 
 
 def shown_default(field: FieldInfo) -> str:
-    """Empty where the description itself explains the default."""
+    """The default as --help shows it, or nothing where the description has to explain it."""
     if field.is_required() or field.default_factory or field.default in (None, [], {}):
         return ""
     return " ".join(map(str, field.default)) if isinstance(field.default, list) else str(field.default).lower()
@@ -51,54 +45,70 @@ def spelling(name: str, field: FieldInfo) -> str:
 
 
 def shield_values(argv: Sequence[str]) -> list[str]:
-    """argparse takes -log(t) for a flag unless it holds a space, which is stripped again."""
+    """Puts a space before values such as -log(t), which argparse would take for flags. Parsing strips it again."""
     return [
         f" {word}" if word.startswith("-") and not word.startswith("--") and word != "-h" else word for word in argv
     ]
 
 
-def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
+def add_command(siblings: "argparse._SubParsersAction[Parser]", command: str, settings: type[Settings]) -> None:
+    positional = [name.upper() for name, field in settings.model_fields.items() if POSITIONAL in field.metadata]
+    usage, about = " ".join(["%(prog)s", *positional, "[--config YAML] [--SETTING VALUE ...]"]), settings.__doc__
+    parser = siblings.add_parser(command.split()[-1], help=about, description=about, usage=usage, allow_abbrev=False)
+    parser.set_defaults(command=command, read_settings=read_settings)
     parser.add_argument(
         "--config", metavar="YAML", help="These settings as a YAML file, or a shipped recipe. Flags win over it."
     )
-    # The deepspeed launcher passes this, and sets LOCAL_RANK too.
+    # The deepspeed launcher passes this flag. It is ignored, since the launcher sets LOCAL_RANK too.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     for title, fields in setting_groups(settings):
         group = parser.add_argument_group(title)
         for name, field in fields.items():
-            options: dict[str, Any] = {"metavar": "X", "default": argparse.SUPPRESS, "type": str.strip}
-            if get_origin(field.annotation) is list:
-                options |= {"nargs": "+", "action": "extend" if REPEATABLE in field.metadata else "store"}
-            elif get_origin(field.annotation) is Literal:
-                options["metavar"] = "|".join(get_args(field.annotation))
-            elif bool in (field.annotation, *get_args(field.annotation)):
-                options |= {"nargs": "?", "const": True, "metavar": "true|false"}
             default = f" Default: {shown}." if (shown := shown_default(field)) else ""
-            if POSITIONAL in field.metadata:
-                options["metavar"] = name.upper()
-                options |= {} if field.is_required() else {"nargs": "*"}
-            elif field.alias:
-                # A switch that takes no value cannot swallow the argument after it.
-                options = {"action": "store_true", "default": argparse.SUPPRESS}
-            group.add_argument(
-                spelling(name, field), help=f"{field.description}{default}".replace("%", "%%"), **options
-            )
+            text = f"{field.description}{default}".replace("%", "%%")
+            group.add_argument(spelling(name, field), help=text, default=argparse.SUPPRESS, **_options(name, field))
+
+
+def _options(name: str, field: FieldInfo) -> dict[str, Any]:
+    """How argparse is to collect a field's words. They stay text, and the settings class converts them."""
+    if field.alias:
+        # A switch that takes no value, such as --json, cannot swallow the positional argument after it.
+        return {"action": "store_true"}
+    options: dict[str, Any] = {"metavar": "X", "type": str.strip}
+    if get_origin(field.annotation) is list:
+        options |= {"nargs": "+", "action": "extend" if REPEATABLE in field.metadata else "store"}
+    elif get_origin(field.annotation) is Literal:
+        options["metavar"] = "|".join(get_args(field.annotation))
+    elif bool in (field.annotation, *get_args(field.annotation)):
+        options |= {"nargs": "?", "const": True, "metavar": "true|false"}
+    if POSITIONAL in field.metadata:
+        options |= {"metavar": name.upper()} | ({} if field.is_required() else {"nargs": "*"})
+    return options
+
+
+def read_settings(settings: type[Settings], arguments: argparse.Namespace, unknown: list[str]) -> Settings:
+    """The flags, over the file given as --config."""
+    flagged = read_flags(settings, arguments, unknown)
+    if not arguments.config:
+        return settings.parse(flagged)
+    return settings.parse(read_recipe(find_recipe(arguments.config)) | flagged, f"With {arguments.config}: ")
 
 
 def read_flags(settings: type[Settings], arguments: argparse.Namespace, unknown: list[str]) -> dict[str, Any]:
-    others = ("command", "config", "trl_config", "local_rank")
-    values = {name: value for name, value in vars(arguments).items() if name not in others}
-    # A flag that takes several values also takes any mistyped flag after it.
+    """The settings that were given as flags. `unknown` holds the words that argparse did not recognise."""
+    names = {field.alias or name for name, field in settings.model_fields.items()}
+    values = {name: value for name, value in vars(arguments).items() if name in names}
+    # A flag that takes several values also swallows any mistyped flag after it.
     listed = [word for value in values.values() if isinstance(value, list) for word in value]
     strays = [word for word in listed if _LIKE_A_FLAG.match(word)]
     for name, value in values.items():
         if isinstance(value, list) and REPEATABLE not in settings.model_fields[name].metadata:
-            strays += [word for word in _WITHOUT_HYPHENS.findall(" ".join(value)) if word in settings.model_fields]
-        elif isinstance(value, str) and (flag := _LIKE_A_FLAG.match(value)):
-            # One whose own value was left out does so too.
-            strays += [value] * (flag[0].strip("-‐‑–—−= ") in settings.model_fields)
+            strays += [word for word in _WITHOUT_HYPHENS.findall(" ".join(value)) if word in names]
+        elif isinstance(value, str) and (flag := _LIKE_A_FLAG.match(value)) and flag[0].strip("-‐‑–—−= ") in names:
+            # So does a flag whose own value was left out.
+            strays.append(value)
     if strays := strays + unknown:
         word = re.split("[= ]", strays[0].strip())[0]
         flags = [spelling(name, field) for name, field in settings.model_fields.items()]
-        raise UnknownFlagError(word, suggestion(word, [*flags, "--config"]) or " See --help.")
+        raise UserError(f"There is no setting {word}.{suggestion(word, [*flags, '--config']) or ' See --help.'}")
     return values

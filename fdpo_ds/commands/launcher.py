@@ -1,4 +1,4 @@
-"""`fdpo deepspeed`: DeepSpeed's launcher, with the other nodes given the same arguments, caches and hub settings."""
+"""`fdpo deepspeed`: DeepSpeed's launcher, made to give every node the same arguments, caches and hub settings."""
 
 import logging
 import os
@@ -29,15 +29,15 @@ def launcher(argv: Sequence[str]) -> None:
     runner.EXCLUDE_ENVS |= {name: [name] for name in tokens}
     if tokens:
         log.info("%s is not sent to other nodes. For a gated model, `hf auth login` or download it first.", tokens[0])
-    # That line lists the exports, and MLflow's can hold a password.
+    # DeepSpeed logs the whole command with its exports, and MLflow's variables can contain a password.
     runner.logger.addFilter(lambda record: not record.getMessage().startswith("cmd = "))
-    # The ranks get Ctrl-C themselves. Leaving before they have saved would put them out of a second one's reach.
+    # Ctrl-C reaches the ranks directly. If the launcher exited while they save, a second Ctrl-C could not reach them.
     signal.signal(signal.SIGINT, lambda *_: None)
     runner.main(list(argv))
 
 
 class _QuotingRunner(multinode_runner.PDSHRunner):
-    """pdsh hands its words to a remote shell. DeepSpeed quotes only some, and leaves $ and ` live in those."""
+    """pdsh hands its arguments to a remote shell. DeepSpeed quotes only some, and lets that shell expand $ and `."""
 
     def parse_user_args(self) -> list[str]:
         return [_quoted(word) for word in self.args.user_args]
@@ -46,10 +46,10 @@ class _QuotingRunner(multinode_runner.PDSHRunner):
         if os.environ.get(key) == var:
             self.exports[key] = _quoted(var)
         else:
-            # A line of .deepspeed_env, which may mean the shell to expand it.
+            # This comes from .deepspeed_env, whose author may want the shell to expand it.
             super().add_export(key, var)
 
 
 def _quoted(word: str) -> str:
-    """pdsh itself would replace %h, %u and %n."""
+    """Quotes for the shell, and for pdsh, which would replace %h, %u and %n."""
     return shlex.quote(word).replace("%", "%%")

@@ -5,7 +5,6 @@ from typing import Self
 
 from pydantic import model_validator
 
-from fdpo_ds.common.schema import Settings
 from fdpo_ds.data.settings import DataSettings, PreviewSettings
 from fdpo_ds.engine.settings import MemorySettings
 from fdpo_ds.model.settings import ModelSettings, QuantizationSettings, ScoringSettings
@@ -20,17 +19,11 @@ def _check_output(file: Path, ending: str, data: DataSettings) -> None:
         raise ValueError(f"--output {file} would overwrite the data. Choose another name")
 
 
-class OutputSettings(Settings):
-    """Output"""
+class ScoreSettings(LaunchSettings, MemorySettings, QuantizationSettings, ScoringSettings, DataSettings, ModelSettings):
+    """Write each pair's log-probs under a model to a Parquet file. This is the reference pass on its own."""
 
     output: Path
     """The Parquet file to write."""
-
-
-class ScoreSettings(
-    OutputSettings, LaunchSettings, MemorySettings, QuantizationSettings, ScoringSettings, DataSettings, ModelSettings
-):
-    """Write each pair's log-probs under a model to a Parquet file. This is the reference pass alone."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -40,7 +33,7 @@ class ScoreSettings(
 
 
 class DataCommandSettings(PreviewSettings, DataSettings, ModelSettings):
-    """Show what a run would train on: layout, lengths, cuts, skips and scored tokens. Loads no weights."""
+    """Show what a run would train on: columns, lengths, truncated and skipped rows, scored tokens. Loads no weights."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

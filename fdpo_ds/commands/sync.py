@@ -1,4 +1,4 @@
-"""`fdpo sync`: sends MLflow what it lacks of runs that have ended."""
+"""`fdpo sync`: send MLflow whatever it is missing from runs that have ended."""
 
 import logging
 

@@ -1,10 +1,14 @@
-"""`fdpo train`."""
+"""`fdpo train`: read its settings, from our own files or from TRL's, and start the run."""
 
 import logging
 import os
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from fdpo_ds.common import cluster
+from fdpo_ds.commands.flags import read_flags
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.stopping import StopSignal
+from fdpo_ds.common.yaml_files import find_recipe, read_recipe
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.reports.observer import ReportWriter
 from fdpo_ds.runs.observer import Observer
@@ -21,7 +25,7 @@ def _ranks(settings: DryRunSettings) -> int:
 
 
 def train(settings: TrainSettings) -> None:
-    # Here as well as in the run, so that a contradiction shows at once, and the file wins over the demo's defaults.
+    # The DeepSpeed file is applied first, so that a contradiction shows at once and it wins over the demo's defaults.
     file = DeepSpeedFile.read(settings.deepspeed)
     file.check_clipping(settings)
     settings = file.reconcile(settings, _ranks(settings))
@@ -38,8 +42,8 @@ def train(settings: TrainSettings) -> None:
         return
     if settings.full_determinism:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    cluster.StopSignal.listen()
-    # Only now, so that a mistake in the settings shows before torch has loaded.
+    StopSignal.listen()
+    # This imports torch. By now, mistakes in the settings have shown and a stop signal no longer kills the process.
     from fdpo_ds.training.train import run_training
 
     watchers: list[type[Observer]] = [ReportWriter]
@@ -50,7 +54,32 @@ def train(settings: TrainSettings) -> None:
     run_training(settings, watchers)
 
 
-def read_as_trl(values: dict[str, Any], flagged: dict[str, Any], name: str) -> TrainSettings:
+def add_trl_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--trl_config", metavar="YAML", help="A file for `trl dpo`, read with TRL's defaults.")
+    parser.set_defaults(read_settings=_read_settings)
+
+
+def _read_settings(kind: type[TrainSettings], arguments: Namespace, unknown: list[str]) -> TrainSettings:
+    """Unlike the other commands, this also reads TRL's files, and recognises TRL's keys or a study given by mistake."""
+    if unknown and trl_config.is_trl_key((flag := unknown[0].partition("=")[0]).removeprefix("--")):
+        raise UserError(f"There is no setting {flag}. TRL's own keys are read from a file, given as --trl_config.")
+    flagged = read_flags(kind, arguments, unknown)
+    if arguments.trl_config and arguments.config:
+        raise UserError("Give --config or --trl_config, not both.")
+    if not (name := arguments.trl_config or arguments.config):
+        return kind.parse(flagged)
+    values = read_recipe(find_recipe(name))
+    if "grid" in values:
+        raise UserError(f"{name} is a study. Run it with `fdpo study {name}`.")
+    if arguments.trl_config:
+        return _read_as_trl(values, flagged, name)
+    trl_config.refuse_trl_keys(values, name, "pass the file as --trl_config, to have TRL's (DPO on all weights)")
+    if "divergence" not in values | flagged:
+        log.info("%s names no divergence. If it is a file for TRL, pass it as --trl_config.", name)
+    return kind.parse(values | flagged, f"With {name}: ")
+
+
+def _read_as_trl(values: dict[str, Any], flagged: dict[str, Any], name: str) -> TrainSettings:
     planned = {key: value for key, value in (values | flagged).items() if key in DryRunSettings.model_fields}
     file = DeepSpeedFile.read((values | flagged).get("deepspeed"))
     own = trl_config.from_trl(values, _ranks(DryRunSettings.parse(planned)), file, name)

@@ -1,1 +1,1 @@
-"""What every package uses: errors, settings, stored files and the cluster around a process."""
+"""What every package uses: errors, settings, stored files, ranks and stop signals. None of it imports torch."""

@@ -14,7 +14,7 @@ class UserError(ValueError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """' Did you mean X?' when a known word is a slip away, or is the only one that `word` is short for."""
+    """' Did you mean X?' if `word` looks like a typo of a known word, or abbreviates exactly one. Otherwise ''."""
     by_letters = {_letters(name): name for name in known}
     own = _letters(word)
     longer = [letters for letters in by_letters if len(own) > 3 and letters.startswith(own)]
@@ -23,10 +23,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def _letters(word: str) -> str:
-    """Dashes, which all flags share, would make any two look alike."""
+    """Drops punctuation, because the dashes that all flags share would make any two look alike."""
     return "".join(filter(str.isalnum, word.lower()))
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut to what fits in one of ours."""
+    """The first line of a library's error, for quoting in one of our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -10,11 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from fdpo_ds.common.errors import UserError, suggestion
 
 POSITIONAL = "positional"
-"""In a field's `Annotated`, makes it an argument without a flag."""
+"""Put this in a field's `Annotated` to make it a positional argument."""
 REPEATABLE = "repeatable"
-"""In a list's `Annotated`, makes a second flag add to the first, where otherwise the last one wins."""
+"""Put this in a list's `Annotated` to make a repeated flag extend the list. Otherwise the last flag wins."""
 SECRET = "secret"
-"""In a field's `Annotated`, keeps a value that was refused out of the error."""
+"""Put this in a field's `Annotated` to keep an invalid value out of the error message."""
 
 
 class Effect(Enum):
@@ -47,8 +47,8 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_truth_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        """YAML reads yes, no, on and off as truth values, and pydantic would go on to make them 1 and 0."""
+    def _no_boolean_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML reads yes, no, on and off as booleans, which pydantic would then accept as 1 and 0."""
         field, items = cls.model_fields[info.field_name or ""], value if isinstance(value, list) else [value]
         if any(isinstance(item, bool) for item in items) and _is_numeric(field.annotation):
             raise ValueError("Input should be a number, not yes or no")
@@ -57,7 +57,7 @@ class Settings(BaseModel):
     @field_validator("*")
     @classmethod
     def _expand_home(cls, value: Any) -> Any:
-        """No shell does this for a recipe, or after an equals sign. Path's own method crashes on an unknown user."""
+        """No shell expands ~ in a recipe or in --flag=~/x. Path.expanduser would raise for an unknown user."""
         return Path(os.path.expanduser(value)) if isinstance(value, Path) else value  # noqa: PTH111
 
     @classmethod
@@ -84,6 +84,7 @@ class Settings(BaseModel):
 
     @classmethod
     def names_with(cls, *effects: Effect) -> set[str]:
+        """The names of the settings that have any of these effects."""
         return {
             name
             for name, field in cls.model_fields.items()
@@ -102,6 +103,10 @@ class Settings(BaseModel):
     def given(self) -> dict[str, Any]:
         """The values that were set, as opposed to left at their defaults."""
         return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def as_recipe(self, *left_out: str) -> dict[str, Any]:
+        """The values that were set, in the form that a file for --config holds them."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude=set(left_out))
 
     def with_defaults(self, **defaults: Any) -> Self:
         """These settings, with other defaults for whatever was not set."""

@@ -1,4 +1,4 @@
-"""Content hashes, all-or-nothing writes and checked reads, shared by the caches and the outputs."""
+"""Content hashes, atomic writes and validated reads, shared by the caches and the outputs."""
 
 import hashlib
 import json
@@ -19,6 +19,7 @@ from fdpo_ds.common.errors import UserError, first_line
 
 _LARGE_BYTES = 2**27
 Value = TypeVar("Value")
+_adapter = cache(TypeAdapter)
 
 
 def hash_files(files: Iterable[Path]) -> str:
@@ -26,7 +27,8 @@ def hash_files(files: Iterable[Path]) -> str:
     digests = []
     for file in files:
         status = file.stat()
-        # Every epoch's adapter has the same base. A small file could be rewritten within one tick of the clock.
+        # Large files are hashed once, since the adapters of all epochs share one base model. Small ones are not
+        # cached, because they can be rewritten within one tick of the clock, which would leave the ctime unchanged.
         digest = _digest if status.st_size >= _LARGE_BYTES else _digest.__wrapped__
         digests.append(digest(file.resolve(), status.st_ino, status.st_size, status.st_ctime_ns))
     return hash_values(digests)
@@ -43,7 +45,7 @@ def hash_values(*values: Any) -> str:
 
 
 def publish(draft: Path, target: Path) -> None:
-    """Renames a file or folder once its bytes are on disk, so that a crash cannot leave it hollow."""
+    """Renames a file or folder once its bytes are on disk, so that a crash cannot leave it empty or cut short."""
     for path in [*draft.rglob("*"), draft]:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -70,22 +72,30 @@ def atomically(target: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def write_atomically(file: Path, text: str) -> None:
+    with atomically(file) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
 def refuse_to_overwrite(folder: Path) -> None:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise UserError(f"{folder} is not empty, and a saved model is never overwritten. Choose another folder.")
 
 
 def file_name(text: str) -> str:
-    """What is safe of `text` as one part of a path, or of a metric's name."""
+    """`text` reduced to what is safe in one component of a path, or in a metric's name."""
     return re.sub(r"[^\w.-]+", "_", text).strip("._")[-60:] or "unnamed"
 
 
 class DamagedError(UserError):
-    """A stored file is missing, cut short, or not what its schema says. A later format is a plain UserError."""
+    """A stored file is missing, cut short, or does not fit its schema. A newer format raises a plain UserError."""
 
 
 def read_stored(file: Path, schema: type[Value], way_out: str, version: int | None = None) -> Value:
-    """`schema` is any type that pydantic checks. With `version`, the file's `format` must be that or an earlier one."""
+    """Reads a JSON file as `schema`, which is any type that pydantic can validate. `way_out` ends the error message.
+
+    If `version` is given, the file's `format` must be that version or an earlier one.
+    """
     try:
         text = file.read_bytes()
     except OSError as error:
@@ -96,13 +106,13 @@ def read_stored(file: Path, schema: type[Value], way_out: str, version: int | No
 def parse_stored(
     text: str | bytes, schema: type[Value], origin: str, way_out: str, version: int | None = None
 ) -> Value:
-    """The same for a part of a file, such as a line, which `origin` names."""
+    """Like `read_stored`, for a part of a file such as one line. `origin` names that part in errors."""
     try:
         values = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise DamagedError(f"{origin} is damaged ({first_line(error)}). {way_out}") from None
     if version is not None:
-        # Before the schema, which a later format need not follow.
+        # The version is checked first, since a newer format need not fit today's schema.
         found = values.get("format") if isinstance(values, dict) else None
         if type(found) is not int or found < 1:
             raise DamagedError(f"{origin} is damaged (it states no format version). {way_out}")
@@ -114,8 +124,3 @@ def parse_stored(
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"])) or "its content"
         raise DamagedError(f"{origin} is damaged ({place}: {problem['msg']}). {way_out}") from None
-
-
-@cache
-def _adapter(schema: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(schema)

@@ -1,4 +1,4 @@
-"""Reading settings from YAML, with nothing lost or reinterpreted on the way."""
+"""Reads settings from YAML, and refuses what YAML would silently drop or reinterpret, such as a repeated key."""
 
 import re
 from pathlib import Path
@@ -10,19 +10,24 @@ from fdpo_ds import shipped
 from fdpo_ds.common.errors import UserError, first_line
 
 LARGEST_RECIPE = 500_000
-"""Characters, in the file and once its aliases are written out."""
+"""The limit in characters, both for the file and for the document once its aliases are expanded."""
 DEEPEST_NESTING = 30
 _TAG = "tag:yaml.org,2002:"
 _IN_ANOTHER_BASE = re.compile(r"[-+]?0+[1-7][0-7]+|.*:.*")
-"""Such as 042, which is 34, and 1:30, which is 90."""
+"""Numbers that YAML reads in base 8 or 60: 042 becomes 34, and 1:30 becomes 90."""
 
 
 class _Loader(yaml.SafeLoader):
     pass
 
 
-# No setting is a date, and a template's date is text.
+# Dates stay text, which is how a chat template's arguments need them. A setting of type date parses its own.
 _Loader.add_constructor(f"{_TAG}timestamp", lambda _, node: node.value)
+
+
+def find_recipe(name: str | Path) -> Path:
+    """The user's file of this name if there is one, and otherwise the shipped recipe."""
+    return shipped.find(Path(name).expanduser(), "recipes")
 
 
 def read_recipe(file: Path) -> dict[str, Any]:
@@ -49,7 +54,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         _check(root)
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
-        # Its own message quotes the line, which may hold a token.
+        # PyYAML's own message quotes the line, which may contain a secret such as a hub token.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"Cannot read {origin}, line {line}: {str(error.problem).rstrip('.')}.") from None
     except (yaml.YAMLError, ValueError, LookupError, RecursionError) as error:
@@ -57,7 +62,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 
 
 def _check(root: yaml.Node) -> None:
-    """Walks the document as if its aliases were written out, but never past the limits."""
+    """Walks the document with its aliases expanded, and stops as soon as it exceeds a limit."""
     waiting, size = [(root, 0)], 0
     while waiting:
         node, depth = waiting.pop()

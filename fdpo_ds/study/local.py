@@ -1,5 +1,6 @@
-"""Training a study's runs on this machine, each in a process of its own."""
+"""Trains a study's runs on this machine, each in processes of its own."""
 
+import logging
 import os
 import signal
 import sys
@@ -9,16 +10,19 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from fdpo_ds.common.cluster import STOPPED_EXIT_CODE, LocalRanks, Stopped, StopSignal
 from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.local_ranks import LocalRanks
+from fdpo_ds.common.stopping import STOPPED_EXIT_CODE, Stopped, StopSignal
 from fdpo_ds.model.devices import visible_devices
 from fdpo_ds.study.plan import Task
+
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 
 
 class Lane:
-    """A share of the machine."""
+    """An equal share of this machine's GPUs and cores, on which one run trains at a time."""
 
     def __init__(self, number: int, lanes: int) -> None:
         devices = visible_devices()
@@ -39,8 +43,20 @@ class Lane:
             return LocalRanks(command, self._ranks, self._environment, stream)
 
 
-def score_reference(config: Path) -> None:
-    """With the whole machine."""
+def train(tasks: list[Task], references: list[Path], configs: list[Path], parallel: int) -> None:
+    """Makes the reference pass of each config in `references`, then trains each task with its config."""
+    for config in references:
+        _score_reference(config)
+    if failures := train_all(tasks, configs, parallel):
+        name, reason = next(iter(failures.items()))
+        raise UserError(
+            f"{len(failures)} of {len(tasks)} runs failed, such as {name}: {reason} The same command tries them "
+            f"again. `fdpo report {tasks[0].folder.parent}` shows what there is."
+        )
+
+
+def _score_reference(config: Path) -> None:
+    """The reference pass gets the whole machine."""
     with StopSignal.listening():
         process = Lane(0, 1).start(config, "--reference_only")
         while process.poll() is None:
@@ -52,7 +68,7 @@ def score_reference(config: Path) -> None:
 
 
 def train_all(tasks: list[Task], configs: list[Path], parallel: int) -> dict[str, str]:
-    """One run's failure does not stop the others. Returns why each one failed, by its name."""
+    """One run's failure does not stop the others. Returns the reason for each failure, by the run's name."""
     free, waiting = [Lane(number, parallel) for number in range(parallel)], list(zip(tasks, configs, strict=True))
     running: dict[LocalRanks, tuple[Task, Lane, int]] = {}
     failures = {}
@@ -62,10 +78,12 @@ def train_all(tasks: list[Task], configs: list[Path], parallel: int) -> dict[str
         while waiting or running:
             while free and waiting:
                 (task, config), lane = waiting.pop(0), free.pop()
-                _log_of(task).parent.mkdir(exist_ok=True)
-                bar.write(f"Started {task.folder.name}. Its output is in {_log_of(task)}.")
-                logged = _log_of(task).stat().st_size if _log_of(task).exists() else 0
-                running[lane.start(config, output=_log_of(task))] = task, lane, logged
+                output = _log_of(task)
+                output.parent.mkdir(exist_ok=True)
+                with bar.external_write_mode():
+                    log.info("Started %s. Its output is in %s.", task.folder.name, output)
+                logged = output.stat().st_size if output.exists() else 0
+                running[lane.start(config, output=output)] = task, lane, logged
             _pause(list(running))
             if progress := sum(map(_share_done, tasks)) - bar.n:
                 bar.update(progress)
@@ -74,12 +92,13 @@ def train_all(tasks: list[Task], configs: list[Path], parallel: int) -> dict[str
                 free.append(lane)
                 if process.returncode:
                     failures[task.folder.name] = _reason(task, process.returncode, logged)
-                    bar.write(f"{task.folder.name} failed: {failures[task.folder.name]}")
+                    with bar.external_write_mode():
+                        log.error("%s failed: %s", task.folder.name, failures[task.folder.name])
     return failures
 
 
 def _pause(processes: list[LocalRanks]) -> None:
-    """A stop signal or Ctrl-C is passed on, and the runs get the time to save. A second Ctrl-C ends them."""
+    """Sleeps briefly. On a stop signal or Ctrl-C, tells the runs to save and waits. A second Ctrl-C kills them."""
     try:
         time.sleep(_POLL_SECONDS)
         if StopSignal.received or any(process.poll() == STOPPED_EXIT_CODE for process in processes):
@@ -111,6 +130,7 @@ def _share_done(task: Task) -> float:
 
 
 def _reason(task: Task, code: int, logged_before: int) -> str:
+    """The first error that this attempt logged. Earlier attempts wrote the first `logged_before` bytes."""
     lines = _log_of(task).read_bytes()[logged_before:].decode(errors="replace").splitlines()
     said = (line.removeprefix("Error: ") for line in lines if line.startswith("Error: "))
     return next(said, f"exit code {code}. See {_log_of(task)}.")

@@ -1,4 +1,4 @@
-"""From a study's file to its runs and evaluations, all checked before anything starts."""
+"""Turns a study's file into its runs and evaluations, and validates them all before anything starts."""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +8,10 @@ from typing import Any
 
 from pydantic import Field
 
-from fdpo_ds import shipped
 from fdpo_ds.common.errors import UserError, suggestion
-from fdpo_ds.common.schema import Settings
+from fdpo_ds.common.schema import Effect, Settings
 from fdpo_ds.common.storage import file_name, hash_values
-from fdpo_ds.common.yaml_files import parse_yaml, read_recipe
+from fdpo_ds.common.yaml_files import find_recipe, parse_yaml, read_recipe
 from fdpo_ds.data.settings import DataSettings, HoldoutSettings
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.evaluation.settings import BENCHMARKS, BenchmarkFileSettings, EvalSettings
@@ -24,11 +23,13 @@ from fdpo_ds.training.settings import TrainSettings
 from fdpo_ds.training.trl_config import refuse_trl_keys
 
 MOST_RUNS = 1000
-_OF_THE_STUDY = ("output_dir", "dry_run", "reference_only", "mlflow_parent_run")
-_SHARED_WITH_EVALUATIONS = ("cache_dir", "report_to", "trust_remote_code")
+_SET_BY_THE_STUDY = ("output_dir", "dry_run", "reference_only", "mlflow_parent_run")
+_SEEDS = TrainSettings.names_with(Effect.SEED)
+_INHERITED = TrainSettings.names_with(Effect.BOOKKEEPING) & EvalSettings.model_fields.keys() | {"trust_remote_code"}
+"""Evaluations keep their records where training does, and may run a model's own code if training may."""
 
 
-class _File(Settings):
+class _StudyFile(Settings):
     config: Path | None = None
     train: dict[str, Any] = Field({})
     grid: dict[str, Any]
@@ -41,7 +42,7 @@ class Task:
 
     folder: Path
     point: dict[str, Any]
-    """Its place in the grid."""
+    """Its value on each axis of the grid."""
     settings: TrainSettings
 
     @property
@@ -50,12 +51,13 @@ class Task:
 
     @property
     def reference_key(self) -> str:
+        """Equal for runs that can share one reference pass."""
         settings, groups = self.settings, (DataSettings, HoldoutSettings, LoadingSettings, ScoringSettings)
         values = [settings.only(group).model_dump() for group in groups]
         return hash_values(values, settings.ref_model_name_or_path, settings.validation_split)
 
     def check_unchanged(self) -> None:
-        """A run that has begun would otherwise be reported under settings, data or a model that it never had."""
+        """Refuses to report a run that has begun under settings, data or a model that it was not trained with."""
         if not self.run.has_begun:
             return
         from fdpo_ds.training.continuing import changes_since
@@ -73,22 +75,27 @@ class Plan:
     tasks: list[Task]
     evaluations: list[EvalSettings]
     whole_file: dict[str, Any]
-    """The study's file with its recipe written in, for a job that must not see later edits."""
+    """The study's file with its base recipe inlined, for a queued job that must not see later edits."""
+
+    @property
+    def unfinished(self) -> list[Task]:
+        return [task for task in self.tasks if not task.run.is_finished]
 
 
 def make_plan(settings: StudySettings) -> Plan:
-    path = shipped.find(settings.study.expanduser(), "recipes")
+    path = find_recipe(settings.study)
     values = read_recipe(path)
     if "grid" not in values:
         raise UserError(f"{path} has no grid, so it is not a study. A single run is `fdpo train --config {path}`.")
-    file = _File.parse(values, f"{path} has config, train, grid and evaluations. ")
+    file = _StudyFile.parse(values, f"{path} has config, train, grid and evaluations. ")
     base = {}
     if file.config:
         beside = path.parent / file.config
-        base = read_recipe(beside if beside.is_file() else shipped.find(file.config, "recipes"))
+        base = read_recipe(beside if beside.is_file() else find_recipe(file.config))
         base.pop("output_dir", None)
     train, grid, entries = base | file.train, dict(file.grid), [dict(entry) for entry in file.evaluations]
     whole_file = {"train": dict(train), "grid": file.grid, "evaluations": file.evaluations}
+    # These override whatever the evaluations' entries say.
     changes = settings.given_for(JudgeSettings) | settings.given_for(BenchmarkFileSettings)
     of_evaluations = {name for kind in BENCHMARKS.values() for name in kind.model_fields}
     for name, value in map(_assignment, settings.set):
@@ -100,7 +107,7 @@ def make_plan(settings: StudySettings) -> Plan:
     refuse_trl_keys(train | grid, str(path), "write in what `fdpo train --trl_config FILE --dry_run` prints for them")
     folder = settings.output_dir or Path("runs", path.stem)
     tasks = _tasks(train, grid, folder, f"{path}: ")
-    shared = {name: train[name] for name in _SHARED_WITH_EVALUATIONS if name in train}
+    shared = {name: train[name] for name in _INHERITED if name in train}
     evaluations = [
         evaluation
         for number, entry in enumerate(entries, 1)
@@ -117,10 +124,10 @@ def _assignment(text: str) -> tuple[str, Any]:
 
 
 def _tasks(train: dict[str, Any], grid: dict[str, Any], folder: Path, origin: str) -> list[Task]:
-    if taken := [name for name in _OF_THE_STUDY if name in train or name in grid]:
+    if taken := [name for name in _SET_BY_THE_STUDY if name in train or name in grid]:
         raise UserError(f"{origin}the study sets each run's {taken[0]}. Remove it.")
-    # The divergence leads a run's name. Seeds change slowest, so that an early report compares all settings.
-    names = sorted(grid, key=lambda name: (name != "divergence", name == "seed"))
+    # The divergence comes first in a run's name. Seeds vary slowest, so that an early report covers every setting.
+    names = sorted(grid, key=lambda name: (name != "divergence", name in _SEEDS))
     axes = [grid[name] if isinstance(grid[name], list) else [grid[name]] for name in names]
     if not 0 < (count := math.prod(map(len, axes))) <= MOST_RUNS:
         raise UserError(f"{origin}the grid has {count:,} runs. It can have 1 to {MOST_RUNS:,}.")
@@ -131,16 +138,16 @@ def _tasks(train: dict[str, Any], grid: dict[str, Any], folder: Path, origin: st
             raise UserError(f"{origin}model_name_or_path and dataset_name are required, under train or config.")
         DeepSpeedFile.read(settings.deepspeed).check_clipping(settings)
         point = {name: getattr(settings, name) for name in names}
-        own = folder / ("-".join(_words(name, value) for name, value in point.items()) or "run")
+        own = folder / ("-".join(_name_part(name, value) for name, value in point.items()) or "run")
         if own in tasks:
             raise UserError(f"{origin}the grid has {own.name} twice. Keep one.")
         tasks[own] = Task(own, point, settings.with_defaults(output_dir=own))
     return list(tasks.values())
 
 
-def _words(name: str, value: Any) -> str:
+def _name_part(name: str, value: Any) -> str:
     text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
-    # Two formulas or paths can differ only in what a file's name cannot hold.
+    # The hash separates formulas or paths that differ only in characters that a file name cannot contain.
     text = text if file_name(text) == text else f"{file_name(text)[-30:]}-{hash_values(text)[:4]}"
     return text if name == "divergence" else f"{name}-{text}"
 
@@ -155,7 +162,7 @@ def _evaluations(
     entry |= {key: value for key, value in changes.items() if key in kind.model_fields}
     matches = [{"models": [task.folder for task in tasks]}]
     if isinstance(against, dict):
-        # Without a judge, a match would only repeat the plain validation.
+        # Without a judge, a head-to-head comparison would only repeat the plain validation.
         matches = _head_to_head(tasks, against, origin) if entry.get("judge") else []
     evaluations: list[EvalSettings] = []
     for match in matches:
@@ -167,7 +174,7 @@ def _evaluations(
 
 
 def _check_possible(settings: EvalSettings, tasks: list[Task], origin: str) -> None:
-    """Or it would show only after all the training."""
+    """Refuses an evaluation that these runs cannot serve, which would otherwise fail after all the training."""
     last = max((int(epoch) for epoch in settings.epochs if epoch.isdecimal()), default=0)
     for own in (task.settings for task in tasks):
         if last > (0 if own.max_steps > 0 else own.num_train_epochs):
@@ -178,13 +185,13 @@ def _check_possible(settings: EvalSettings, tasks: list[Task], origin: str) -> N
 
 
 def _head_to_head(tasks: list[Task], against: dict[str, Any], origin: str) -> list[dict[str, Any]]:
-    """Each run meets the one that differs from it only as `against` says."""
+    """Pairs each run with the one that has the values in `against` and is otherwise the same."""
     wanted = {name: getattr(TrainSettings.parse(against, origin), name) for name in against}
     matches: dict[str, dict[str, Any]] = {}
     for task in tasks:
         if not any(task.point | wanted == other.point for other in tasks):
             raise UserError(f"{origin}against {against} is not in the grid.")
-        key = str({name: value for name, value in (task.point | wanted).items() if name != "seed"})
+        key = str({name: value for name, value in (task.point | wanted).items() if name not in _SEEDS})
         side = "against" if task.point | wanted == task.point else "models"
         matches.setdefault(key, {"models": [], "against": []})[side].append(task.folder)
     return [match for match in matches.values() if match["models"]]

@@ -7,19 +7,18 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.shipped import SLURM_SCRIPT
-from fdpo_ds.study.settings import StudySettings
+from fdpo_ds.study.settings import SchedulingSettings
 
 log = logging.getLogger(__name__)
 
 
 def submit(
-    references: list[Path], configs: list[Path], closing: list[Any], logs: Path, settings: StudySettings
+    references: list[Path], configs: list[Path], final_arguments: list[object], logs: Path, settings: SchedulingSettings
 ) -> None:
-    """`configs` are named 0.yaml, 1.yaml and so on. `closing` is what the last job passes to `fdpo study`."""
+    """`configs` are named 0.yaml, 1.yaml and so on. The last job passes `final_arguments` to `fdpo study`."""
     if not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Submit from a login node, or leave out --slurm.")
     try:
@@ -33,7 +32,7 @@ def submit(
     def sbatch(name: str, after: list[str], *words: object, number: str = "%j") -> str:
         dependency = [f"--dependency=afterok:{':'.join(after)}", "--kill-on-invalid-dep=yes"] * bool(after)
         own = [f"--job-name=fdpo-{name}", f"--output={str(logs).replace('%', '%%')}/{name}-{number}.log"]
-        # The jobs run the installation that submits them.
+        # The jobs must run the same installation of fdpo that submits them.
         environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         command = ["sbatch", "--parsable", *own, *options, *dependency, *map(str, words)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -51,7 +50,7 @@ def submit(
         array = f"--array=0-{len(configs) - 1}" + f"%{settings.parallel}" * ("parallel" in settings.model_fields_set)
         config = configs[0].with_name("%a.yaml")
         after = [sbatch("train", after, array, SLURM_SCRIPT, "--config", config, number="%A_%a")]
-    command = shlex.join([sys.executable, "-m", "fdpo_ds", "study", *map(str, closing)])
+    command = shlex.join([sys.executable, "-m", "fdpo_ds", "study", *map(str, final_arguments)])
     sbatch("report", after, "--nodes=1", f"--wrap=exec {command}")
     log.info("Their output goes to %s. If one ends early, the same command submits what is left.", logs)
 

@@ -9,7 +9,7 @@ _DATA = Path(__file__).parent.parent / "data" / "demo"
 
 
 def as_demo(settings: TrainSettings) -> TrainSettings:
-    """Few, large steps, so that something is learned within minutes on a CPU. Flags still win."""
+    """Takes a few large steps, so that the model learns something within minutes on a CPU. Flags still win."""
     return settings.with_defaults(
         model_name_or_path=MODEL,
         dataset_name=str(_DATA / "train.jsonl"),

@@ -1,4 +1,8 @@
-"""A YAML file for `trl dpo`, as our settings. Every key is honoured, known to change nothing, or refused by name."""
+"""Translates a YAML file for `trl dpo` into our settings.
+
+Every key is either honoured, known to change nothing, or refused by name. The tables below are facts about TRL, and
+tests/training/test_trl_config.py checks them against the installed TRL's config classes.
+"""
 
 import logging
 import re
@@ -9,26 +13,26 @@ from pydantic import ConfigDict, Field, PositiveInt
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.schema import Settings
 from fdpo_ds.engine.ds_config import DeepSpeedFile
-from fdpo_ds.model.settings import PEFT_DEFAULT_TARGETS
+from fdpo_ds.model.settings import PEFT_DEFAULT_TARGETS, LoraSettings
 from fdpo_ds.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
 _DEFAULTS = {"beta": 0.1, "learning_rate": 1e-6, "num_train_epochs": 3, "max_length": 1024}
+"""TRL's defaults for the settings that both programs have, where ours differ."""
 _NO_LIMIT = 2**30
 _DIVERGENCES = {"reverse_kl": "dpo", "forward_kl": "forward_kl", "js_divergence": "js", "alpha_divergence": "alpha"}
-_SAID_BY = {
-    "divergence": {"f_divergence_type"},
-    "global_batch_size": {"per_device_train_batch_size", "gradient_accumulation_steps"},
-}
-_IN_DEEPSPEED_FILE = {
+_BATCH_KEYS = {
     "per_device_train_batch_size": "train_micro_batch_size_per_gpu",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
 }
+"""TRL's keys for the batch size, and what a DeepSpeed file calls them."""
+_DERIVED_FROM = {"divergence": {"f_divergence_type"}, "global_batch_size": set(_BATCH_KEYS)}
+"""Our settings that are computed from keys of TRL, so that a file may contradict itself by giving both."""
 _SPLITS_BATCHES = re.compile(r"split_batches\W+(?!false)\w", re.IGNORECASE)
-"""In a section, or in JSON text."""
+"""Finds split_batches turned on in accelerator_config, whether that is a YAML section or JSON text."""
 _OFF = (None, False)
-_ONLY: dict[str, tuple[Any, ...]] = {
+_ALLOWED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """auto_find_batch_size chat_template dataloader_drop_last datasets env fp16 fp16_full_eval
         group_by_length ignore_data_skip label_smoothing_factor load_best_model_at_end
@@ -51,8 +55,8 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "train_sampling_strategy": ("random",),
     "truncation_mode": ("keep_start",),
 }
-"""Any other value would change the result in a way that is not supported."""
-_INSTEAD = {
+"""For each of these keys, any other value would change the result in a way that is not supported."""
+_HINTS = {
     "chat_template": "use chat_template_path",
     "data_seed": "seed decides the order",
     "datasets": "list the data under dataset_name",
@@ -60,8 +64,8 @@ _INSTEAD = {
     "env": "export the variables",
     "fp16": "use bf16",
     "loss_type": "the loss is the sigmoid one, and --nll_weight adds a likelihood term",
-    "max_completion_length": "max_length alone cuts",
-    "max_prompt_length": "max_length alone cuts",
+    "max_completion_length": "only max_length truncates",
+    "max_prompt_length": "only max_length truncates",
     "resume_from_checkpoint": "the same command continues a run by itself",
     "rpo_alpha": "--nll_weight is close",
 }
@@ -83,7 +87,7 @@ _NO_EFFECT_PREFIXES = ("dataloader_", "ddp_", "hub_", "log_", "logging_", "preco
 
 
 class _Translated(Settings):
-    """The keys that amount to other settings, with TRL's defaults."""
+    """TRL's keys that are translated into settings of ours with other names. The defaults are TRL's."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -103,13 +107,13 @@ class _Translated(Settings):
 
 
 def is_trl_key(key: Any) -> bool:
-    """Whether only TRL has it."""
-    known = key in _Translated.model_fields or key in _ONLY or key in _NO_EFFECT
+    """Whether this is a key of TRL's that is not also one of our settings."""
+    known = key in _Translated.model_fields or key in _ALLOWED or key in _NO_EFFECT
     return known or str(key).startswith(_NO_EFFECT_PREFIXES)
 
 
 def refuse_trl_keys(values: dict[str, Any], origin: str, way_to_keep: str) -> None:
-    """A key never decides how the others are read."""
+    """Guessing from one key that a file is TRL's would silently change all other defaults, so this raises instead."""
     if keys := list(filter(is_trl_key, values)):
         raise UserError(
             f"{origin} has keys that only TRL has: {', '.join(keys)}. Remove them to keep this program's defaults "
@@ -118,6 +122,7 @@ def refuse_trl_keys(values: dict[str, Any], origin: str, way_to_keep: str) -> No
 
 
 def from_trl(values: dict[str, Any], ranks: int, file: DeepSpeedFile, origin: str) -> dict[str, Any]:
+    """Our settings for the file's `values`, when it runs on `ranks` ranks. `origin` names the file in messages."""
     trl = _Translated.parse(values, f"{origin}: ")
     _refuse_unsupported(values, trl, origin)
     _check_batch(trl.given(), file, origin)
@@ -128,14 +133,14 @@ def from_trl(values: dict[str, Any], ranks: int, file: DeepSpeedFile, origin: st
     own["report_to"] = _tracker(own.get("report_to", "mlflow"))
     batch = trl.per_device_train_batch_size * trl.gradient_accumulation_steps * ranks
     for name, value in {"divergence": _DIVERGENCES[trl.f_divergence_type], "global_batch_size": batch}.items():
-        if own.setdefault(name, value) != value and (keys := _SAID_BY[name] & values.keys()):
+        if own.setdefault(name, value) != value and (keys := _DERIVED_FROM[name] & values.keys()):
             raise UserError(f"{origin}: {name} contradicts {' and '.join(sorted(keys))}. Keep one.")
 
     overruled = [key for key in stated if key not in ("dtype", "report_to") and own.get(key, 0) != stated[key]]
     log.info("%s is read as TRL reads it, with TRL's defaults. Flags win over it.", origin)
     if overruled:
-        log.info("As in TRL, these keys are not used with the others as they are: %s.", ", ".join(overruled))
-    if unused := [key for key in values if is_trl_key(key) and key not in (*_Translated.model_fields, *_ONLY)]:
+        log.info("As in TRL, other keys of the file override or disable these: %s.", ", ".join(overruled))
+    if unused := [key for key in values if is_trl_key(key) and key not in (*_Translated.model_fields, *_ALLOWED)]:
         log.info("These keys have no effect here: %s.", ", ".join(unused))
     return _DEFAULTS | own
 
@@ -153,8 +158,8 @@ def _tracker(stated: Any) -> str:
 
 
 def _check_batch(values: dict[str, Any], file: DeepSpeedFile, origin: str) -> None:
-    """transformers stops here too."""
-    for key, path in _IN_DEEPSPEED_FILE.items():
+    """Refuses a DeepSpeed file that states another batch size, as transformers does."""
+    for key, path in _BATCH_KEYS.items():
         if key in values and file.get(path, values[key]) != values[key]:
             raise UserError(
                 f"{file.name}: {path} = {file.get(path)} contradicts {key}: {values[key]} in {origin}. "
@@ -166,7 +171,7 @@ def _with_adapter(own: dict[str, Any], trl: _Translated) -> dict[str, Any]:
     if trl.use_peft:
         # TRL turns all dropout off, the adapter's too.
         return {"lora_r": 16, "lora_target_modules": [PEFT_DEFAULT_TARGETS]} | own | {"lora_dropout": 0}
-    return {key: value for key, value in own.items() if not str(key).startswith("lora_")} | {"lora_r": 0}
+    return {key: value for key, value in own.items() if key not in LoraSettings.model_fields} | {"lora_r": 0}
 
 
 def _with_schedule(own: dict[str, Any], trl: _Translated, file: DeepSpeedFile) -> dict[str, Any]:
@@ -174,18 +179,18 @@ def _with_schedule(own: dict[str, Any], trl: _Translated, file: DeepSpeedFile) -
     warmup = own.pop("warmup_steps", 0) or trl.warmup_ratio
     if file.get("scheduler"):
         own.pop("lr_scheduler_type", None)
-    # In transformers, only constant_with_warmup is constant after a warm-up.
+    # In transformers, the schedule `constant` ignores the warm-up. Only constant_with_warmup has one.
     return own | ({"warmup_steps": warmup} if warmup and own.get("lr_scheduler_type") != "constant" else {})
 
 
 def _refuse_unsupported(values: dict[str, Any], trl: _Translated, origin: str) -> None:
-    refused = {key: _INSTEAD.get(key) for key in values if key in _ONLY and values[key] not in _ONLY[key]}
+    refused = {key: _HINTS.get(key) for key in values if key in _ALLOWED and values[key] not in _ALLOWED[key]}
     if values.get("data_seed") == values.get("seed", TrainSettings.model_fields["seed"].default):
         refused.pop("data_seed", None)
     if trl.f_divergence_type not in _DIVERGENCES:
         refused["f_divergence_type"] = f"choose from {', '.join(_DIVERGENCES)}, or use divergence"
     if values.get("label_smoothing"):
-        refused["label_smoothing"] = "TRL's sigmoid loss ignores it and once did not; --label_smoothing applies it"
+        refused["label_smoothing"] = "only older TRL versions apply it to this loss; --label_smoothing applies it"
     if values.get("load_in_4bit") and not trl.use_bnb_nested_quant:
         refused["use_bnb_nested_quant"] = "4-bit weights are always nested here: set it to true"
     if _SPLITS_BATCHES.search(str(values.get("accelerator_config"))):
@@ -198,13 +203,14 @@ def _refuse_unsupported(values: dict[str, Any], trl: _Translated, origin: str) -
 
 
 def _dtype(stated: str | None, bf16: bool | None) -> str:
-    """TRL's float32 weights still compute in bfloat16, unless bf16 is false."""
+    """In TRL, float32 weights still compute in bfloat16 unless bf16 is false, so bf16 decides for them."""
     if stated not in (None, "auto", "float32"):
         return stated or ""
     return {True: "bfloat16", False: "float32", None: "auto"}[bf16]
 
 
 def _with_periods(own: dict[str, Any], trl: _Translated, origin: str) -> dict[str, Any]:
+    """Sets eval_steps, save_steps and the validation split as TRL's two strategies imply."""
     own, strategy = dict(own), trl.eval_strategy or trl.evaluation_strategy or "no"
     if strategy not in ("no", "steps", "epoch"):
         raise UserError(f"{origin}: eval_strategy must be no, steps or epoch.")
@@ -214,7 +220,7 @@ def _with_periods(own: dict[str, Any], trl: _Translated, origin: str) -> dict[st
     }
     for name, period in periods.items():
         own.pop(name, None)
-        # Under 1, TRL means a share of the run. Epochs' ends stand in for that.
+        # TRL reads a period under 1 as a share of the run. Here, the end of each epoch takes its place.
         if period and not (isinstance(period, float) and period < 1):
             own[name] = period
     if strategy == "no":

@@ -56,7 +56,7 @@ wait
 """
 SAY_PLACE = """
 from os import environ as env
-from fdpo_ds.cluster import adopt_slurm_ranks
+from fdpo_ds.common.slurm_job import adopt_slurm_ranks
 adopt_slurm_ranks()
 gpu = env["CUDA_VISIBLE_DEVICES"].split(",")[int(env["LOCAL_RANK"])]
 print(env["SLURMD_NODENAME"], gpu, env["WORLD_SIZE"], file=open("rank-" + env["RANK"], "w"))
@@ -67,7 +67,7 @@ def wait_until(condition, explain):
     deadline = time.monotonic() + 180
     while not condition():
         assert time.monotonic() < deadline, explain()
-        time.sleep(0.3)
+        time.sleep(0.1)
 
 
 @pytest.fixture(scope="module")
@@ -141,28 +141,26 @@ def test_a_signalled_job_requeues_and_a_cancelled_one_does_not(slurm, model_dir,
     assert Path(f"out/checkpoints/step-{len(steps)}").exists()
 
 
-def test_a_job_finishes_with_no_network(slurm, data_file):
-    from fdpo_ds.model.files import find_model
-
-    find_model(tiny.SMOLLM)
-    job = Job(
-        slurm,
-        model_name_or_path=tiny.SMOLLM,
-        dataset_name=data_file,
-        dataset_train_split="train[:2]",
-        output_dir="out",
-        track_pairs=0,
-    )
+def test_a_job_finishes_with_no_network(slurm, model_dir, data_file, monkeypatch):
+    # The model is in the hub's cache, as a dry run leaves it, and nothing answers at the hub's address.
+    cached, commit = Path("hub/models--made-up--tiny"), "0" * 40
+    shutil.copytree(model_dir, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    monkeypatch.setenv("HF_HUB_CACHE", str(cached.parent.resolve()))
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:9")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    job = Job(slurm, model_name_or_path="made-up/tiny", dataset_name=data_file, output_dir="out", track_pairs=0)
     job.wait_until(lambda: job.field("JobState") in ("COMPLETED", "FAILED"))
     assert job.field("JobState") == "COMPLETED", Path("log").read_text()
     assert Path("out/final/adapter_model.safetensors").exists()
 
 
-def test_a_real_failure_is_not_requeued(slurm, model_dir):
-    job = Job(slurm, model_name_or_path=model_dir, dataset_name="missing.jsonl")
+def test_a_real_failure_is_not_requeued(slurm, common):
+    job = Job(slurm, deepspeed="missing.json", **common)
     job.wait_until(lambda: job.field("JobState") == "FAILED")
     assert job.field("Restarts") == "0"
-    assert "There is no file or folder missing.jsonl" in Path("log").read_text()
+    assert "Cannot read the DeepSpeed file missing.json" in Path("log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -203,7 +201,5 @@ def test_a_study_runs_as_an_array(slurm, model_dir, data_file):
     wait_until(lambda: not slurm("squeue", "-h"), logs)
     assert "2 runs" in Path("runs/s/report/report.html").read_text(), logs()
     assert logs().count("Reference: scored") == 1
-    assert [json.loads(Path(f"runs/s/seed-{seed}/run.json").read_text())["settings"]["seed"] for seed in (1, 2)] == [
-        1,
-        2,
-    ]
+    for seed in (1, 2):
+        assert json.loads(Path(f"runs/s/seed-{seed}/run.json").read_text())["settings"]["seed"] == seed

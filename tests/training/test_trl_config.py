@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fdpo_ds.common.schema import DECIDING
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.training import trl_config
 from fdpo_ds.training.settings import TrainSettings
@@ -46,22 +47,37 @@ def test_a_trl_file_trains_the_model_that_trl_trains(model_dir, data_file):
     torch.testing.assert_close(load_file("out/final/model.safetensors"), trainer.model.state_dict(), atol=1e-5, rtol=0)
 
 
-def test_every_key_of_trl_is_known_and_its_defaults_are_ours(read):
+@pytest.fixture(scope="module")
+def trl_defaults():
+    """Every key that the installed `trl dpo` reads, with its default."""
     from trl import DPOConfig, ModelConfig, ScriptArguments
     from trl.scripts.utils import DatasetMixtureConfig
 
-    fields = [
-        one
-        for kind in (DPOConfig, ModelConfig, ScriptArguments, DatasetMixtureConfig)
-        for one in dataclasses.fields(kind)
-    ]
-    defaults = {
-        one.name: one.default_factory() if one.default is dataclasses.MISSING else one.default for one in fields
-    }
-    everything = read(json.dumps(defaults))
-    assert everything.recipe() == read("do_train: true").recipe()
+    kinds = (DPOConfig, ModelConfig, ScriptArguments, DatasetMixtureConfig)
+    fields = [one for kind in kinds for one in dataclasses.fields(kind)]
+    return {one.name: one.default_factory() if one.default is dataclasses.MISSING else one.default for one in fields}
+
+
+def test_every_key_of_trl_is_known_and_its_defaults_are_ours(read, trl_defaults):
+    everything, deciding = read(json.dumps(trl_defaults)), TrainSettings.names_with(*DECIDING)
+    assert everything.model_dump(include=deciding) == read("do_train: true").model_dump(include=deciding)
     assert (everything.divergence, everything.global_batch_size, everything.lora_r) == ("dpo", 8, 0)
     assert not any(map(trl_config.is_trl_key, TrainSettings.model_fields))
+
+
+RETIRED = """chat_template evaluation_strategy group_by_length half_precision_backend max_completion_length
+max_prompt_length overwrite_output_dir reference_free rpo_alpha save_safetensors torch_dtype use_liger_loss
+warmup_ratio"""
+"""Keys that older versions of TRL or transformers had, and that users' files still hold."""
+
+
+def test_every_key_that_we_list_is_one_of_trls(trl_defaults):
+    listed = {*trl_config._ALLOWED, *trl_config._NO_EFFECT, *trl_config._Translated.model_fields}
+    # TRL's parser reads `env` itself.
+    assert listed - trl_defaults.keys() == {"env", *RETIRED.split()}
+    assert trl_config._HINTS.keys() <= trl_config._ALLOWED.keys()
+    assert trl_config._DEFAULTS.items() <= trl_defaults.items()
+    assert all(any(key.startswith(prefix) for key in trl_defaults) for prefix in trl_config._NO_EFFECT_PREFIXES)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +185,7 @@ def test_peft_chooses_the_layers_that_trl_would_adapt(common):
         "f_divergence_type: js_divergence\ndivergence: dpo",
         "per_device_train_batch_size: many",
         "some_new_key: 1\nbf16: true",
+        "lora_rank: 8",
     ],
 )
 def test_what_would_change_the_result_is_refused_by_name(text, read, capsys):

@@ -1,0 +1,124 @@
+"""A study's steps: the reference passes, the runs, the evaluations and the report. Finished work is never repeated."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+from tqdm import tqdm
+
+from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.storage import hash_values, read_stored, write_atomically
+from fdpo_ds.evaluation.evaluate import check_ahead, run_benchmark
+from fdpo_ds.reports import comparison
+from fdpo_ds.reports.report import write_report
+from fdpo_ds.runs.folder import RunFolder
+from fdpo_ds.runs.run import Run
+from fdpo_ds.study import slurm
+from fdpo_ds.study.plan import Plan
+from fdpo_ds.study.settings import SchedulingSettings, StudySettings
+
+log = logging.getLogger(__name__)
+
+STUDY_VERSION = 1
+ShowTable = Callable[[comparison.Table], None]
+
+
+class _StudyRecord(BaseModel):
+    """The content of study.json."""
+
+    mlflow_run_id: str | None
+
+
+def check_study(plan: Plan) -> None:
+    """Raises whatever can be known to go wrong before any training, and logs the work that is left."""
+    if RunFolder(plan.folder).exists:
+        raise UserError(f"{plan.folder} is a single run's folder. Choose another --output_dir.")
+    _check_unchanged(plan)
+    log.info("%d runs in %s, of which %d are still to train.", len(plan.tasks), plan.folder, len(plan.unfinished))
+    for evaluation in plan.evaluations:
+        check_ahead(evaluation, max(task.settings.num_train_epochs for task in plan.tasks))
+
+
+def run_study(plan: Plan, settings: StudySettings, show: ShowTable) -> None:
+    """Does the work that is left on this machine, or submits it to Slurm. `show` gets each table of results."""
+    parent, tasks = _mlflow_parent(plan), plan.unfinished
+    recipes = [task.settings.as_recipe() | {"mlflow_parent_run": parent} for task in tasks]
+    final_flags = settings.as_recipe("study", *SchedulingSettings.model_fields) | {"output_dir": str(plan.folder)}
+    # The folder is named by its content, so queued jobs keep their settings if the study is edited and resubmitted.
+    folder = plan.folder / "configs" / hash_values(recipes, final_flags, plan.whole_file)[:8]
+    configs = [_write_yaml(folder / f"{number}.yaml", recipe) for number, recipe in enumerate(recipes)]
+    # Runs with the same reference key share one reference pass, which a run that has begun has already made.
+    by_reference = {task.reference_key: config for task, config in zip(tasks, configs, strict=True)}
+    scored = {task.reference_key for task in plan.tasks if task.run.has_begun}
+    references = [config for key, config in by_reference.items() if key not in scored]
+    if settings.slurm:
+        file = _write_yaml(folder / "study.yaml", plan.whole_file)
+        flags = _write_yaml(folder / "flags.yaml", final_flags)
+        slurm.submit(references, configs, [file, "--config", flags], plan.folder / "logs", settings)
+        return
+
+    if tasks:
+        # Only training needs torch.
+        from fdpo_ds.study import local
+
+        local.train(tasks, references, configs, settings.parallel)
+        # A file may have been edited between the start of one run and the start of the next.
+        _check_unchanged(plan)
+    try:
+        for evaluation in plan.evaluations:
+            for table in run_benchmark(evaluation):
+                show(table)
+    except UserError:
+        # Days of training deserve a report even if the judge has failed.
+        _report(plan, parent, show)
+        raise
+    _report(plan, parent, show)
+
+
+def _check_unchanged(plan: Plan) -> None:
+    # Checking a run prepares its data, which would log a summary for every run.
+    logging.disable(logging.INFO)
+    try:
+        for task in tqdm(plan.tasks, desc="Checking the runs' data and models", unit=" runs", leave=False):
+            task.check_unchanged()
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _write_yaml(file: Path, values: dict[str, Any]) -> Path:
+    write_atomically(file, yaml.safe_dump(values))
+    return file
+
+
+def _mlflow_parent(plan: Plan) -> str | None:
+    """The id of the MLflow run that the study's runs are nested under, if any of them logs to MLflow."""
+    if all(task.settings.report_to == "none" for task in plan.tasks):
+        return None
+    from fdpo_ds.runs.mlflow_store import ensure_parent
+
+    file = plan.folder / "study.json"
+    way_out = "Restore it, or delete it: the runs are kept, and get a new parent in MLflow."
+    earlier = read_stored(file, _StudyRecord, way_out, STUDY_VERSION).mlflow_run_id if file.exists() else None
+    parent = ensure_parent(earlier, plan.folder)
+    write_atomically(file, json.dumps({"format": STUDY_VERSION, "mlflow_run_id": parent}) + "\n")
+    return parent
+
+
+def _report(plan: Plan, parent: str | None, show: ShowTable) -> None:
+    runs = [Run.read(task.folder) for task in plan.tasks]
+    groups = comparison.group_runs(runs)
+    for table in (comparison.displacement_table(groups), comparison.monotone_table(groups)):
+        if table.rows:
+            show(table)
+    for caution in comparison.cautions(runs):
+        log.warning(caution)
+    page = write_report(runs, plan.folder / "report")
+    if parent:
+        from fdpo_ds.runs.mlflow_store import finish_parent
+
+        finish_parent(parent, [task.run for task in plan.tasks], page.parent)
+    log.info("\nReport: %s", page)
