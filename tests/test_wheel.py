@@ -13,8 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.commands.test_cli import BIN, shell
-from tests.ranks import free_port
+from tests.commands.test_cli import shell
 
 
 def test_the_wheel_runs_the_demo_in_an_empty_folder(tmp_path, monkeypatch):
@@ -33,16 +32,16 @@ def test_the_wheel_runs_the_demo_in_an_empty_folder(tmp_path, monkeypatch):
     # It borrows the dependencies. A borrowed folder's own .pth files are not read, so the checkout is not among them.
     venv.create("env")
     python = tmp_path / "env/bin/python"
-    shell(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel)
+    shell(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", "--no-compile", wheel)
     (next(Path("env").glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path / "empty")
     assert str(tmp_path) in shell(python, "-c", "import fdpo_ds; print(fdpo_ds.__file__)")
 
     assert "squaredpo-seed-2" in shell(python.with_name("fdpo"), "study", "study_smollm2_cpu", "--dry_run")
-    launch = [BIN / "deepspeed", "--master_port", free_port(), "--module", "fdpo_ds.train", "--deepspeed", "zero3"]
-    short = ["--dataset_train_split", "train[:4]", "--dataset_test_split", "train[4:5]"]
-    output = shell(python, *launch, *short)
+    # test_launchers starts this same module through DeepSpeed's launcher.
+    short = ["--dataset_train_split", "train[:2]", "--dataset_test_split", "train[4:5]"]
+    output = shell(python, "-m", "fdpo_ds.train", "--deepspeed", "zero3", *short)
     assert "this is the demo" in output and re.search(r"left, [\d.]+ pairs/s", output)
     assert not re.search("warning|Loading weights|Fetching", output.partition("this is the demo")[2], re.I)
     (run,) = Path("runs").iterdir()

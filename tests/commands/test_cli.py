@@ -3,12 +3,13 @@
 import atexit
 import json
 import os
-import re
+import runpy
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -22,14 +23,40 @@ from tests.ranks import flags, free_port, on_ranks
 BIN = Path(sys.executable).parent
 ZERO3 = tiny.ROOT / "ds_configs/zero3.json"
 SCRIPT = tiny.ROOT / "launch/train.py"
+SHORT = {"output_dir": "out", "report_to": "none", "track_pairs": 0}
+# No compiler is to be found, so a launch that needed one would fail.
+NO_COMPILER = {"PATH": f"{BIN}:{os.environ['PATH']}", "CC": "/nonexistent", "CXX": "/nonexistent"}
 
 
 def shell(*command):
-    # No compiler is to be found, so a launch that needed one would fail.
-    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "CC": "/nonexistent", "CXX": "/nonexistent"}
+    environment = os.environ | NO_COMPILER
     done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def _run_here(command, env):
+    """DeepSpeed's launcher starts a second one for each node, as `python -u -m MODULE ...`, which starts the ranks."""
+    os.environ.update(env)
+    sys.argv = command[3:]
+    runpy.run_module(sys.argv[0], run_name="__main__")
+    raise SystemExit
+
+
+def _run_launcher(argv):
+    from deepspeed.launcher import runner
+
+    os.environ.update(NO_COMPILER)
+    sys.argv, runner.subprocess = argv, SimpleNamespace(Popen=_run_here)
+    try:
+        runpy.run_path(argv[0], run_name="__main__")
+    except SystemExit as end:
+        assert not end.code
+
+
+def launch(launcher, *arguments):
+    """Runs a launcher in a process that has imported torch already. Its ranks are new processes, as for a user."""
+    on_ranks(1, _run_launcher, [str(BIN / launcher), *map(str, arguments)])
 
 
 def test_defaults(parsed):
@@ -85,10 +112,13 @@ def test_shipped_recipes_load(recipe, parsed):
         ("--ignore_columns ctx beta 0.5", None, "no setting beta. Did you mean --beta?"),
         ("--lora_target_modules q_proj learning_rate=5e-7", None, "Did you mean --learning_rate?"),
         ("--model_name_or_path m --ignore_columns seed beta", None, "--dataset_name is required"),
+        ("--run_name -dry_run", None, "no setting -dry_run. Did you mean --dry_run?"),
         ("--run_name -beta=0.5", None, "no setting -beta. Did you mean --beta?"),
         ("--trl_config r.yaml", "warmup_ratio: 1.0", "--warmup_ratio 1.0: Input should be less than 1"),
         ("--deepspeed r.yaml", '{"gradient_clipping": "0.0"}', "gradient_clipping = 0 turns gradient clipping off"),
         ("--deepspeed r.yaml", '{"optimizer": {"params": {"amsgrad": true}}}', "must be AdamW"),
+        ("--config r.yaml --trl_config r.yaml", None, "not both"),
+        ("--bf16=true", None, "no setting --bf16. TRL's own keys are read from a file"),
         ("--loss_type ipo", None, "no setting --loss_type. TRL's own keys are read from a file"),
         ("--deepspeed r.yaml", '{"gradient_clipping": 0.0}', "gradient_clipping = 0 turns gradient clipping off"),
         ("--deepspeed r.yaml", '{"gradient_clipping": true}', "should be a number"),
@@ -106,8 +136,8 @@ def test_mistakes_are_named(arguments, recipe, message, capsys):
 
 
 def test_values_may_start_with_a_dash(parsed):
-    settings = parsed("--label_values", "-1", "1", "--divergence", "-log(t)", "--run_name", "-beta")
-    assert (settings.label_values, settings.divergence, settings.run_name) == (["-1", "1"], "-log(t)", "-beta")
+    settings = parsed("--label_values", "-1", "1", "--divergence", "-log(t)", "--run_name", "-first")
+    assert (settings.label_values, settings.divergence, settings.run_name) == (["-1", "1"], "-log(t)", "-first")
 
 
 @pytest.mark.parametrize(
@@ -123,42 +153,65 @@ def test_only_what_is_close_is_suggested(word, meant):
     assert suggestion(word, known) == (f" Did you mean {meant}?" if meant else "")
 
 
-def test_a_hostfile_launch_on_two_nodes(model_dir, data_file):
+def test_a_hostfile_launch_on_two_nodes(common):
     Path("hosts").write_text("localhost slots=1\n127.0.0.1 slots=1\n")
-    launcher = [
-        "deepspeed",
-        "--hostfile",
-        "hosts",
-        "--no_ssh",
-        "--master_addr",
-        "127.0.0.1",
-        "--master_port",
-        free_port(),
-    ]
-    settings = flags(model_name_or_path=model_dir, dataset_name=data_file, output_dir="out", report_to="none")
+    options = ["--hostfile", "hosts", "--no_ssh", "--master_addr", "127.0.0.1", "--master_port", free_port()]
+    script = [SCRIPT, "--deepspeed", ZERO3, *flags(**common, **SHORT)]
     with ThreadPoolExecutor() as nodes:
-        list(nodes.map(lambda node: shell(*launcher, "--node_rank", node, SCRIPT, *settings), [0, 1]))
+        list(nodes.map(lambda node: launch("deepspeed", *options, "--node_rank", node, *script), [0, 1]))
     assert json.loads(Path("out/run.json").read_text())["facts"]["world_size"] == 2
 
 
-def test_settings_are_checked_without_importing_torch():
-    code = "from fdpo_ds.cli import *\ntry: main(['train', '--bta', '1'])\nexcept SystemExit: print(list(sys.modules))"
-    modules = shell(sys.executable, "-c", code)
-    assert "'pydantic'" in modules
-    assert not re.search(r"'(torch|numpy|transformers|mlflow)'", modules)
+MISTAKES = {
+    "train --bta 1": "no setting --bta",
+    "train --model_name_or_path m": "--dataset_name is required",
+    "train --trl_config ipo.yaml": "loss_type",
+    "doctor --speed maybe": "valid boolean",
+    "score --output s.parquet": "--model_name_or_path is required",
+    "score --model_name_or_path m --dataset_name d --output s.csv": "must end in .parquet",
+    "data --model_name_or_path m": "--dataset_name is required",
+    "merge --output_dir merged": "--model_name_or_path is required",
+    "eval validation": "Give a run's folder",
+    "eval alpaca_eval m --epochs 0": "Give numbers from 1",
+    "eval mt_bench m --judge_url http://127.0.0.1/v1": "--judge_url needs --judge",
+    "sync": "required: RUNS",
+    "report": "required: RUNS",
+    "divergence dpo --f_alpha_divergence_coef 99": "less than or equal to 20",
+    "simplex dpo --beta 0": "greater than 0",
+    # The study's own code is imported to find this one, so it comes last.
+    "study study_smollm2_cpu --set beta=-1": "greater than 0",
+}
+TRY_EACH = """
+import contextlib, io, json, sys
+from fdpo_ds.commands.cli import main
+for line in sys.argv[1:]:
+    with contextlib.redirect_stdout(io.StringIO()) as said, contextlib.redirect_stderr(said):
+        with contextlib.suppress(SystemExit):
+            main(line.split())
+    print(json.dumps([said.getvalue(), sorted({"torch", "numpy", "transformers", "mlflow"} & sys.modules.keys())]))
+"""
+
+
+def test_help_and_every_commands_mistakes_show_without_importing_torch():
+    assert [name for name in cli.COMMANDS if not any(line.startswith(name) for line in MISTAKES)] == []
+    Path("ipo.yaml").write_text("loss_type: ipo")
+    expected = {"--help": "usage: fdpo"} | MISTAKES
+    outcomes = map(json.loads, shell(sys.executable, "-c", TRY_EACH, *expected).splitlines())
+    for (line, message), (said, imported) in zip(expected.items(), outcomes, strict=True):
+        assert message in said, line
+        assert imported == (["numpy"] if line.startswith("study") else []), line
 
 
 @pytest.mark.parametrize(
     "launcher",
     [
         f"torchrun --nproc_per_node 2 --master_port {{port}} {SCRIPT}",
-        f"deepspeed --num_gpus 2 --master_port {{port}} {SCRIPT} --deepspeed {ZERO3}",
+        "deepspeed --num_gpus 2 --master_port {port} --module fdpo_ds.train --deepspeed zero3",
     ],
     ids=["torchrun", "deepspeed"],
 )
-def test_launchers(launcher, model_dir, data_file):
-    settings = flags(model_name_or_path=model_dir, dataset_name=data_file, output_dir="out", report_to="none")
-    shell(*launcher.format(port=free_port()).split(), *settings)
+def test_launchers(launcher, common):
+    launch(*launcher.format(port=free_port()).split(), *flags(**common, **SHORT))
     assert json.loads(Path("out/run.json").read_text())["facts"]["world_size"] == 2
     assert Path("out/final/adapter_model.safetensors").exists()
 

@@ -1,22 +1,23 @@
 import json
+import multiprocessing
 import os
 import shutil
-import signal
 import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from fdpo_ds import UserError
+from fdpo_ds.commands import cli
 from fdpo_ds.study import local
 from fdpo_ds.study.plan import make_plan
 from fdpo_ds.study.settings import StudySettings
 from tests import tiny
-from tests.commands.test_slurm import wait_until
 from tests.evaluation.service import said
-from tests.ranks import RankError, fdpo
+from tests.ranks import RankError, fdpo, on_ranks
 
 TRAIN = {"model_name_or_path": "m", "dataset_name": "d", "validation_size": 5}
 
@@ -24,6 +25,34 @@ TRAIN = {"model_name_or_path": "m", "dataset_name": "d", "validation_size": 5}
 def plan(content=None, **settings):
     Path("s.yaml").write_text(json.dumps({"train": TRAIN} | (content or {})))
     return make_plan(StudySettings.parse({"study": "s.yaml"} | settings))
+
+
+def _press_ctrl_c_once_there_is(path, words):
+    """As a terminal does, this signals the command's whole process group."""
+    os.setsid()
+    script = f"until [ -e {path} ]; do kill -0 $PPID || exit; sleep 0.1; done; kill -s INT -- -$PPID"
+    subprocess.Popen(["sh", "-c", script])
+    cli.main(words)
+
+
+def _train_into(log, flags):
+    with Path(log).open("a") as stream:
+        os.dup2(stream.fileno(), 1)
+    cli.main(["train", *flags])
+
+
+def _with_preloaded_runs(words):
+    """The study's runs are real, but in forked processes, which do not have to import torch again."""
+
+    def start(command, ranks, environment, output):
+        run = pool.submit(_train_into, output.name, command[3:])
+        return Mock(returncode=0, poll=lambda: run.result() or 0 if run.done() else None)
+
+    local.LocalRanks = start
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        # The first task forks the workers, before the study has opened anything.
+        pool.submit(int).result()
+        cli.main(words)
 
 
 def test_a_stopped_study_continues_and_ends_in_one_report(common, service, mt_bench_dir, capsys, monkeypatch):
@@ -39,15 +68,14 @@ def test_a_stopped_study_continues_and_ends_in_one_report(common, service, mt_be
     service.reply = lambda request: said("A" if request["max_tokens"] == 1 else "[[6]]")
     command = f"study s.yaml --parallel 2 --judge j --judge_url {service.url} --data_dir {mt_bench_dir}"
 
-    with Path("first").open("w") as output:
-        words = [sys.executable, "-m", "fdpo_ds", *command.split()]
-        first = subprocess.Popen(words, stdout=output, stderr=output, start_new_session=True)
-        wait_until(lambda: Path("runs/s/dpo/epoch-1").exists(), Path("first").read_text)
-        os.killpg(first.pid, signal.SIGINT)
-        assert first.wait() == 130
+    with pytest.raises(RankError) as stopped:
+        on_ranks(1, _press_ctrl_c_once_there_is, "runs/s/dpo/epoch-1", command.split())
+    assert stopped.value.code == 130, stopped.value
     assert "Stopped on a signal" in Path("runs/s/logs/dpo.log").read_text()
-    assert not service.requests and "at most 1,024 calls to j" in Path("first").read_text()
-    fdpo(command)
+    assert not service.requests and "at most 1,024 calls to j" in str(stopped.value)
+    on_ranks(1, _with_preloaded_runs, command.split())
+    printed = capsys.readouterr().out
+    assert "Started dpo." in printed and "Down after epoch 1" in printed and "MT-Bench" in printed
 
     logs = Path("runs/s/logs/dpo.log").read_text() + Path("runs/s/logs/squaredpo.log").read_text()
     assert "Continuing from" in logs and "Reference: scored" not in logs
@@ -130,6 +158,13 @@ def test_each_run_meets_the_one_that_differs_only_as_asked():
     assert {(task.settings.lora_r, own.evaluations[0].max_prompts) for task in own.tasks} == {(2, 9)}
     assert len({task.reference_key for task in own.tasks}) == 1
     assert len({task.reference_key for task in plan({"grid": {"max_length": [8, 9]}}).tasks}) == 2
+
+
+def test_evaluations_inherit_where_records_go_but_not_how_training_ran():
+    inherited = {"cache_dir": Path("c"), "report_to": "none", "trust_remote_code": True}
+    train = TRAIN | inherited | {"cache_dir": "c", "seed": 5, "dtype": "bfloat16", "run_name": "x"}
+    (evaluation,) = plan({"train": train, "grid": {}, "evaluations": [{"benchmark": "validation"}]}).evaluations
+    assert evaluation.model_dump(exclude_unset=True, exclude={"models", "output_dir"}) == inherited
 
 
 @pytest.mark.parametrize("file", sorted(tiny.ROOT.glob("recipes/study_*")), ids=lambda file: file.stem)
