@@ -8,9 +8,12 @@ from fdpo_ds.commands.flags import setting_groups, shown_default
 
 INTRODUCTION = """# Settings
 
-Each setting is a flag (`--beta 0.1`) and a key of the YAML file given to `--config` (`beta: 0.1`). Flags win over
-the recipe. A [DeepSpeed file](deepspeed.md#your-own-file) must agree with both. An unknown setting is an error.
-Shipped recipes and DeepSpeed files also go by name: `--config tldr_llama3_8b --deepspeed zero3`.
+This page lists every setting of every command, by group. `fdpo COMMAND --help` shows those of one command.
+
+You can give a setting as a flag (`--beta 0.1`) or as a key (`beta: 0.1`) in a recipe, which is a YAML file passed to
+`--config`. Flags win over the recipe, and a [DeepSpeed file](deepspeed.md#your-own-file) must agree with both. An
+unknown setting is an error. The recipes and DeepSpeed files that ship with the package can be given by name, as in
+`--config tldr_llama3_8b --deepspeed zero3`.
 """
 
 
@@ -18,9 +21,8 @@ def page() -> str:
     groups: dict[str, tuple[dict, list[str]]] = {}
     for command, (settings, _) in COMMANDS.items():
         for title, fields in setting_groups(settings):
-            groups.setdefault(f"fdpo {command}" if title == "Options" else title, (fields, []))[1].append(
-                f"`fdpo {command}`"
-            )
+            heading = f"fdpo {command}" if title == "Options" else title
+            groups.setdefault(heading, (fields, []))[1].append(f"`fdpo {command}`")
     lines = [INTRODUCTION]
     for title, (fields, commands) in groups.items():
         lines += [f"## {title}\n", f"For {', '.join(commands)}.\n", "| Setting | Default | Meaning |", "|---|---|---|"]

@@ -13,7 +13,7 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 MASTER_ADDR=${MASTER_ADDR:-$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')}
 export MASTER_ADDR FDPO_REQUEUE=1
 
-# One rank for each GPU, however many tasks sbatch was told of. Without GPUs, one for each task.
+# Start one rank for each GPU, however many tasks were requested. Without GPUs, start one for each task.
 layout=()
 ranks=${SLURM_GPUS_ON_NODE:-1}
 tasks=${SLURM_NTASKS:-$((${SLURM_NTASKS_PER_NODE:-0} * SLURM_JOB_NUM_NODES))}
@@ -28,13 +28,13 @@ if [[ $tasks -le $SLURM_JOB_NUM_NODES || (-n ${SLURM_GPUS_ON_NODE:-} && $gpus_pe
         fi
         layout+=(--gpus-per-node="$ranks")
     fi
-    # srun would ask for each of these again, for every rank.
+    # Otherwise srun would request these per-task resources again for every rank.
     unset SLURM_{GPUS,CPUS,TRES}_PER_TASK SLURM_{GPU,TRES}_BIND SLURM_NTASKS_PER_{GPU,TRES,NODE}
     cpus=$((SLURM_CPUS_ON_NODE / ranks))
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus > 0 ? cpus : 1))}
 fi
 
-# In an array, %a in an argument is the task's number.
+# In a job array, replace %a in the arguments with the task's number.
 [[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || set -- "${@//%a/$SLURM_ARRAY_TASK_ID}"
 
 # On preemption the ranks need their grace time to save, so this shell must outlive the signal.

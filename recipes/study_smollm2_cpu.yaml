@@ -1,7 +1,7 @@
 # The paper's comparison at a size for two CPU cores. docs/study.md has its results.
 train:
   model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-  # ch07/04_preference-tuning-with-dpo/instruction-data-with-preference.json of github.com/rasbt/LLMs-from-scratch.
+  # This file is in ch07/04_preference-tuning-with-dpo/ of github.com/rasbt/LLMs-from-scratch.
   # Save it in the working folder, or pass --set dataset_name=FILE.
   dataset_name: instruction-data-with-preference.json
   dataset_train_split: train[:548]

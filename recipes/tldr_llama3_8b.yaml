@@ -12,9 +12,9 @@ max_length: 2048
 dtype: bfloat16
 lora_r: 16
 lora_alpha: 32
-# As the paper states it. TRL, which it builds on, turns dropout off by default: --lora_dropout 0 does the same.
+# This is the paper's stated value. TRL, which the paper builds on, turns dropout off; --lora_dropout 0 matches that.
 lora_dropout: 0.05
-# The paper names no layers.
+# The paper does not say which layers it adapts.
 lora_target_modules: all-linear
 # The paper follows every training pair from epoch to epoch.
 track_pairs: all
