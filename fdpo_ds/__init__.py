@@ -7,28 +7,15 @@ from typing import TYPE_CHECKING, Any
 from fdpo_ds.version import __version__
 
 if TYPE_CHECKING:
-    from fdpo_ds.common.errors import UserError
-    from fdpo_ds.data.pairs import Pairs
-    from fdpo_ds.data.prepare import tokenize_pairs
-    from fdpo_ds.engine.engine import PreferenceEngine
-    from fdpo_ds.engine.sharded import sharded_loading
-    from fdpo_ds.objective.analysis import analyze_generator
-    from fdpo_ds.objective.divergences import Divergence
-    from fdpo_ds.objective.loss import fdpo_loss
-    from fdpo_ds.objective.simplex import SimplexProblem
-
-__all__ = [
-    "Divergence",
-    "Pairs",
-    "PreferenceEngine",
-    "SimplexProblem",
-    "UserError",
-    "__version__",
-    "analyze_generator",
-    "fdpo_loss",
-    "sharded_loading",
-    "tokenize_pairs",
-]
+    from fdpo_ds.common.errors import UserError as UserError
+    from fdpo_ds.data.pairs import Pairs as Pairs
+    from fdpo_ds.data.prepare import tokenize_pairs as tokenize_pairs
+    from fdpo_ds.engine.engine import PreferenceEngine as PreferenceEngine
+    from fdpo_ds.engine.sharded import sharded_loading as sharded_loading
+    from fdpo_ds.objective.analysis import analyze_generator as analyze_generator
+    from fdpo_ds.objective.divergences import Divergence as Divergence
+    from fdpo_ds.objective.loss import fdpo_loss as fdpo_loss
+    from fdpo_ds.objective.simplex import SimplexProblem as SimplexProblem
 
 # These libraries report usage unless told otherwise before they are imported.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -46,6 +33,7 @@ _HOMES = {
     "sharded_loading": "engine.sharded",
     "tokenize_pairs": "data.prepare",
 }
+__all__ = ["__version__", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fdpo_ds.common.errors import UserError
-from fdpo_ds.common.storage import DamagedError, atomically, read_stored, unused_path
+from fdpo_ds.common.storage import DamagedError, read_stored, unused_path, write_atomically
 from fdpo_ds.runs.lines import sound_steps, whole_lines, write_lines
 from fdpo_ds.runs.record import RECORD_VERSION, Record
 
@@ -115,8 +115,7 @@ class RunFolder:
         return record
 
     def write_record(self, record: Record) -> None:
-        with atomically(self.record_file) as draft:
-            draft.write_text(json.dumps(record.model_dump(exclude_unset=True), indent=2) + "\n")
+        write_atomically(self.record_file, json.dumps(record.model_dump(exclude_unset=True), indent=2) + "\n")
 
     def sound_steps(self) -> list[dict[str, Any]]:
         return sound_steps(whole_lines(self.metrics))

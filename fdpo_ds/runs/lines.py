@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fdpo_ds.common.storage import DamagedError, atomically, parse_stored
+from fdpo_ds.common.storage import DamagedError, parse_stored, write_atomically
 from fdpo_ds.runs.record import StepLine
 
 
@@ -24,8 +24,7 @@ def read_lines(file: Path, schema: Any) -> list[Any]:
 
 
 def write_lines(file: Path, lines: Iterable[dict[str, Any]]) -> None:
-    with atomically(file) as draft:
-        draft.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    write_atomically(file, "".join(json.dumps(line) + "\n" for line in lines))
 
 
 def sound_steps(lines: list[bytes]) -> list[dict[str, Any]]:

@@ -13,8 +13,8 @@ from typing import Any, Self
 from mlflow.data.code_dataset_source import CodeDatasetSource
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 
-from fdpo_ds.common.cluster import Stopped
 from fdpo_ds.common.schema import CacheSettings, Effect
+from fdpo_ds.common.stopping import Stopped
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.lines import sound_steps
 from fdpo_ds.runs.mlflow_store import connect, database, ensure_run, failure, short_name

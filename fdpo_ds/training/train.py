@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.stopping import Stopped
 from fdpo_ds.engine.world import World
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.lines import write_lines
@@ -80,7 +81,13 @@ def run_training(settings: TrainSettings, watchers: Sequence[type[Observer]] = (
         tracker = Tracker(engine, job, splits, folder)
         record.facts = progress.hardware | {"generator_argmin": tracker.argmin} | world.on_rank_0(job.facts)
         recorded_step = world.on_rank_0(lambda: _prepare_records(folder, record, job, progress.step))
-        Loop(job, engine, splits["train"], tracker, folder, record, observers, checkpoints, progress).run(recorded_step)
+        loop = Loop(job, engine, splits["train"], tracker, folder, record, observers, checkpoints, progress)
+        try:
+            loop.run(recorded_step)
+        except Stopped:
+            # An open engine keeps gloo's threads alive, and they can abort the process as it exits.
+            engine.close()
+            raise
         engine.close()
 
 
