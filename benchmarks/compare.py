@@ -73,7 +73,7 @@ def run(command: list[Any], folder: Path) -> tuple[subprocess.CompletedProcess[s
     return done, time.perf_counter() - started
 
 
-def run_product(arguments: argparse.Namespace, extra: list[str], model: Path, folder: Path) -> dict[str, float]:
+def run_fdpo(arguments: argparse.Namespace, extra: list[str], model: Path, folder: Path) -> dict[str, float]:
     held = int(torch.cuda.mem_get_info()[0] - arguments.memory_gb * 2**30) if arguments.memory_gb else 0
     ballast = torch.empty(held, dtype=torch.uint8, device="cuda" if ON_GPU else "cpu")
     command = [
@@ -155,7 +155,7 @@ def main(folder: Path) -> None:
     device = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU cores"
     print(f"{device}, {DTYPE}, {pairs.lengths.sum(1).mean():.0f} tokens a pair. Floor: {limit:.2f} pairs/s.")
 
-    results = {"fdpo_ds": run_product(arguments, extra, files.base, folder)}
+    results = {"fdpo_ds": run_fdpo(arguments, extra, files.base, folder)}
     print(f"fdpo_ds: {results['fdpo_ds']['pairs_per_second']:.2f} pairs/s.", flush=True)
     failure = None
     for batch in arguments.trl_batches:

@@ -45,8 +45,8 @@ def train(model, pairs, batches, divergence, beta, learning_rate, eps=1e-8, clip
     optimizer = torch.optim.AdamW(groups, eps=eps)
     history = []
     for step, batch in enumerate(batches):
-        scores = SCORES[divergence]((logps(model, [pairs[i] for i in batch]) - reference[list(batch)]).double())
-        loss = -torch.nn.functional.logsigmoid(beta * (scores[:, 0] - scores[:, 1])).mean()
+        links = SCORES[divergence]((logps(model, [pairs[i] for i in batch]) - reference[list(batch)]).double())
+        loss = -torch.nn.functional.logsigmoid(beta * (links[:, 0] - links[:, 1])).mean()
         optimizer.zero_grad()
         loss.backward()
         norm = math.sqrt(sum(weight.grad.double().square().sum() for weight in weights))

@@ -36,23 +36,22 @@ class Finding:
     def __str__(self) -> str:
         if not self.problem:
             return f"{'skipped' if 'skipped' in self.data else 'ok':8}{self.name}{self.note and ': '}{self.note}"
-        return f"\n{'':8}".join(
-            [f"{'FAILED':8}{self.name}: {self.problem}.", *self.data.get("log", []), str(self.way_out)]
-        )
+        lines = [f"{'FAILED':8}{self.name}: {self.problem}.", *self.data.get("log", []), str(self.way_out)]
+        return f"\n{'':8}".join(lines)
 
 
 class _TrialFailed(Exception):
+    """A trial's process crashed or hung. The arguments are what happened, and the end of its log."""
+
     def finding(self, name: str, way_out: str) -> Finding:
         problem, log = self.args
         return Finding(name, problem, f"{way_out} {_REPORT_IT}", data={"log": log})
 
 
 def _run(trial: str, *arguments: str, ranks: int = 1) -> list[Any]:
-    """Each rank's result."""
+    """Runs a trial of doctor/trials.py, and returns each rank's result."""
     # A shell under a launcher or in a batch job must not make this a rank of that job.
-    environment = {
-        name: value for name, value in os.environ.items() if name not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")
-    }
+    environment = {name: os.environ[name] for name in os.environ.keys() - {"RANK", "LOCAL_RANK", "WORLD_SIZE"}}
     with tempfile.TemporaryDirectory(prefix="fdpo-doctor-") as folder, tempfile.TemporaryFile() as log:
         command = [sys.executable, "-m", "fdpo_ds.doctor.trials", folder, trial, *arguments]
         processes = LocalRanks(command, ranks, environment | {"HF_HUB_OFFLINE": "1"}, log)

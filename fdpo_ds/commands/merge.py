@@ -30,11 +30,11 @@ def merge(settings: MergeSettings) -> None:
         base.config.tie_word_embeddings = False
     model = adapted.merge_and_unload().to(getattr(torch, settings.dtype))
     refuse_non_finite(model.named_parameters(), settings.output_dir)
-    with new_model_folder(settings.output_dir) as draft:
-        model.save_pretrained(draft)
-        save_tokenizer(tokenizer, model, draft)
+    with new_model_folder(settings.output_dir) as staged:
+        model.save_pretrained(staged)
+        save_tokenizer(tokenizer, model, staged)
         if (card := files.adapter / "README.md").exists():
-            draft.joinpath(card.name).write_bytes(
+            staged.joinpath(card.name).write_bytes(
                 card.read_bytes().replace(b"library_name: peft", b"library_name: transformers")
             )
     log.info("Wrote %s.", settings.output_dir)

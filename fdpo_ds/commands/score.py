@@ -35,6 +35,6 @@ def score(settings: ScoreSettings) -> None:
         "all"
     ]
     if world.rank == 0:
-        with atomically(settings.output) as draft:
-            pq.write_table(pa.table(scored.columns(), metadata={"fdpo_ds.format": "scores/1"}), draft)
+        with atomically(settings.output) as staged:
+            pq.write_table(pa.table(scored.columns(), metadata={"fdpo_ds.format": "scores/1"}), staged)
     log.info("Wrote %s.", settings.output)

@@ -1,4 +1,4 @@
-"""A training step's speed, and the floor that it is held against."""
+"""Measures a training step's speed, and compares it with the speed of the base model's matmuls alone."""
 
 import time
 from typing import Any
@@ -18,7 +18,7 @@ _ROOM_BESIDE_WEIGHTS = 1.3
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """A second's arithmetic in one large matmul."""
+    """The FLOPs a second that one large matmul reaches."""
     side = 8192 if device.type == "cuda" else 2048
     matrix, seconds = torch.randn(side, side, device=device, dtype=dtype), []
     for _ in range(8):
@@ -29,7 +29,7 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def floor(size: Footprint, pairs: Pairs, trains_all: bool, flops: float) -> float:
-    """Pairs a second if the base matmuls were all there is, with each pair's prompt computed once."""
+    """Pairs a second if a step were only the base model's matmuls, with each pair's prompt computed once."""
     tokens, scored = pairs.lengths.sum(1).mean(), pairs.lengths[:, 1:].sum(1).mean()
     weights_used = size.decoder_weights * tokens + size.vocabulary * size.hidden * scored
     return float(flops / ((6 if trains_all else 4) * weights_used))

@@ -1,4 +1,4 @@
-"""What `fdpo doctor` runs in processes of their own, so that a crash or a hang is a finding and not the end.
+"""The trials of `fdpo doctor`. Each runs in its own process, so that the doctor can report a crash or a hang.
 
 python -m fdpo_ds.doctor.trials FOLDER TRIAL [ARGUMENT] writes FOLDER/result-RANK.json.
 """
@@ -37,17 +37,11 @@ _LOSS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.01}
 
 def devices(folder: Path) -> dict[str, Any]:
     gpus = [torch.cuda.get_device_properties(device) for device in visible_devices() if device.type == "cuda"]
-    return {
-        "cuda": torch.version.cuda,
-        "gpus": [
-            {
-                "name": gpu.name,
-                "memory_gib": round(gpu.total_memory / 2**30, 1),
-                "capability": f"{gpu.major}.{gpu.minor}",
-            }
-            for gpu in gpus
-        ],
-    }
+    described = [
+        {"name": gpu.name, "memory_gib": round(gpu.total_memory / 2**30, 1), "capability": f"{gpu.major}.{gpu.minor}"}
+        for gpu in gpus
+    ]
+    return {"cuda": torch.version.cuda, "gpus": described}
 
 
 def kernels(folder: Path) -> dict[str, str | None]:
@@ -55,18 +49,12 @@ def kernels(folder: Path) -> dict[str, str | None]:
     device = visible_devices()[int(os.environ.get("LOCAL_RANK", "0"))]
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    widths: dict[str, Any] = {
-        "hidden": 256,
-        "mlp": 1088,
-        "heads": 2,
-        "key_heads": 1,
-        "head_dim": 128,
-        "vocabulary": 40_000,
-    }
+    widths: dict[str, Any] = {"hidden": 256, "mlp": 1088, "vocabulary": 40_000}
+    widths |= {"heads": 2, "key_heads": 1, "head_dim": 128}
     gemma = probes.Shapes(device, dtype_on(device, "auto"), **widths, window=40, softcap=50.0, logit_softcap=30.0)
     llama = replace(gemma, softcap=None, logit_softcap=None, has_llama_blocks=True, has_swiglu=True)
     llama = replace(llama, adapted=((256, 1088),), rank=16, dropout=0.05)
-    # Not with a cap: there it is the model's own formula, whose bfloat16 scores are too coarse for the probe.
+    # Not with soft-capping, where it is the model's own formula, whose bfloat16 logits are too coarse for the probe.
     problems = {"sdpa": problem_of(partial(probes.attention, "sdpa", llama))}
     for shapes in (llama, gemma):
         found = probe_all(shapes, ScoringSettings.parse({}))

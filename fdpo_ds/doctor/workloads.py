@@ -93,7 +93,7 @@ def write_model(name: str, folder: Path) -> None:
 
 
 def draw_records(name: str, count: int, comparisons: int = 1, long_every: int = 0) -> list[dict[str, str]]:
-    """`comparisons` pairs share each prompt, among as few responses as allow that: six among four."""
+    """Each prompt has `comparisons` pairs, made from as few responses as possible: six pairs need four."""
     shape, lengths = WORKLOADS[name].shape, WORKLOADS[name].lengths
     rng = np.random.default_rng(0)
     responses = next(n for n in range(2, comparisons + 2) if n * (n - 1) // 2 >= comparisons)

@@ -25,7 +25,7 @@ from fdpo_ds.model.overrides import Override
 from fdpo_ds.model.selection import confirm
 
 _FOLDED_LENGTH = 4099
-"""A prime, so that a matrix's columns do not line up: those of a head's gradient sum to zero."""
+"""It is prime so that no sum covers just one column: each column of a head's gradient sums to zero."""
 _ADAPTER_NUDGE = 0.02
 
 
@@ -81,7 +81,7 @@ def confirm_kernels(placement: Placement, pairs: Pairs) -> Kernels:
 
 @contextmanager
 def _with_live_adapters(model: Any) -> Iterator[None]:
-    """While LoRA's B is zero, an adapter adds nothing and its A has no gradient, so no fault in either would show."""
+    """Gives LoRA's B small values for a while. At zero it adds nothing and A has no gradient, which hides faults."""
     trainable = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
     ups = [weight for name, weight in trainable if ".lora_B." in name and name.endswith("weight")]
     random = torch.Generator().manual_seed(0)
@@ -102,7 +102,7 @@ def _with_live_adapters(model: Any) -> Iterator[None]:
 
 
 def _folded(gradient: Tensor) -> Tensor:
-    """A few thousand sums that every entry is in. A sample would miss the few rows of an embedding that have one."""
+    """Folds a gradient into a few thousand sums. A sample would miss an embedding's few rows with a gradient."""
     flat = gradient.flatten()
     length = min(len(flat), _FOLDED_LENGTH)
     rows = flat.unfold(0, length, length)

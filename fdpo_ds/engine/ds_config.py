@@ -14,6 +14,8 @@ from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.schema import Settings
 from fdpo_ds.engine.settings import EngineSettings, OptimizerSettings
 
+Config = Path | str | Mapping[str, Any] | None
+"""How a user gives a DeepSpeed config. None is ZeRO-3 without offload."""
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
 _SAME_AS_SETTING = {
@@ -68,7 +70,7 @@ class DeepSpeedFile:
     """What the file states. A value of "auto" is as if left out."""
 
     @classmethod
-    def read(cls, source: "Path | str | Mapping[str, Any] | DeepSpeedFile | None") -> "DeepSpeedFile":
+    def read(cls, source: "Config | DeepSpeedFile") -> "DeepSpeedFile":
         if isinstance(source, DeepSpeedFile):
             return source
         if source is None or isinstance(source, Mapping):
@@ -80,11 +82,8 @@ class DeepSpeedFile:
             except (OSError, ValueError, TypeError, RecursionError) as error:
                 known = shipped.listing("ds_configs")
                 raise UserError(f"Cannot read the DeepSpeed file {source}: {error}. {known}") from None
-        if (
-            not isinstance(values, Mapping)
-            or "distributed_type" in values
-            or (not values and not isinstance(source, Mapping))
-        ):
+        is_empty_file = not values and not isinstance(source, Mapping)
+        if not isinstance(values, Mapping) or "distributed_type" in values or is_empty_file:
             raise UserError(f"{name} is not a DeepSpeed JSON file. Try --deepspeed zero3.")
         file = cls(name, _without_auto(values))
         file._check_supported()
@@ -124,7 +123,7 @@ class DeepSpeedFile:
             self._check_schedule(kind, self.get("scheduler.params", {}))
 
     def _check_schedule(self, kind: str, params: Any) -> None:
-        """DeepSpeed would only find these after the reference pass, or not at all."""
+        """DeepSpeed would find these mistakes only after the reference pass, or not at all."""
         if not isinstance(params, dict):
             raise UserError(f"{self.name}: scheduler.params must be a section of names and values.")
         for name, value in params.items():
@@ -137,7 +136,7 @@ class DeepSpeedFile:
                 raise UserError(f"{said} must be from 0 to 1, or the rate would leave the range that was asked for.")
 
     def _statements(self, ranks: int) -> Iterator[tuple[str, str, Any]]:
-        """What the file says, and the setting and the value that this amounts to."""
+        """Yields each statement of the file as it is written, with the setting and the value that it stands for."""
         for path, setting in _SAME_AS_SETTING.items():
             if (value := self.get(path)) is not None:
                 yield f"{path} = {value}", setting, value
@@ -184,7 +183,7 @@ class DeepSpeedFile:
             settings.refuse_unclipped(f"{self.name}: gradient_clipping = 0")
 
     def completed(
-        self, stage: int, *, is_bf16: bool = False, hidden: int = 0, trainable: int = 0, clip: float = 0
+        self, stage: int, is_bf16: bool = False, hidden: int = 0, trainable: int = 0, clip: float = 0
     ) -> dict[str, Any]:
         """The config that DeepSpeed gets."""
         config = {key: copy.deepcopy(value) for key, value in self.values.items() if key not in _OWNED_SECTIONS}
@@ -235,7 +234,7 @@ class DeepSpeedFile:
         return {"type": kind, "params": stated | params}
 
     def for_scoring(self, offload: bool) -> "DeepSpeedFile":
-        """Without the optimizer's parts. With `offload`, the weights are sharded and wait on the CPU."""
+        """This file without its optimizer settings. With `offload`, the weights are sharded and kept on the CPU."""
         zero = {key: value for key, value in self.get("zero_optimization", {}).items() if key != "offload_optimizer"}
         if offload and not self.offloads("param"):
             zero |= {"stage": 3, "offload_param": {"device": "cpu", "pin_memory": True}}

@@ -1,6 +1,6 @@
-"""The plugin: a model and a DeepSpeed config in, scoring and training steps out."""
+"""The plugin's entry point. It takes a model and a DeepSpeed config, and scores pairs and takes training steps."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.planning import scoring_rounds
 from fdpo_ds.engine import memory
 from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths, check_vocabulary, confirm_kernels
-from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.ds_config import Config, DeepSpeedFile
 from fdpo_ds.engine.export import export_model
 from fdpo_ds.engine.fitting import fit_memory
 from fdpo_ds.engine.gathered import Gathered
@@ -43,12 +43,7 @@ class PreferenceEngine:
     """
 
     def __init__(
-        self,
-        model: Any,
-        config: Path | str | Mapping[str, Any] | Setup | None = None,
-        *,
-        total_steps: int | None = None,
-        **settings: Any,
+        self, model: Any, config: Config | Setup = None, *, total_steps: int | None = None, **settings: Any
     ) -> None:
         """The commands pass a `Setup` in place of all other arguments, since they plan before the model loads."""
         setup = config if isinstance(config, Setup) else _setup_for(model, config, total_steps, settings)
@@ -73,7 +68,7 @@ class PreferenceEngine:
         return self.score_with_ches(pairs, progress)[0]
 
     def score_with_ches(self, pairs: Pairs, progress: str | None = None) -> tuple[Tensor, Tensor]:
-        """The log-probs, and [pairs, 2] of CHES and length-normalised CHES, which cost next to nothing more."""
+        """The log-probs, and [pairs, 2] of CHES and length-normalised CHES, which cost almost nothing extra."""
         results = torch.full((2, len(pairs), 2), torch.nan)
         for _ in self.score_into(results, pairs, progress):
             pass
@@ -89,9 +84,8 @@ class PreferenceEngine:
         budget = memory.scoring_budget(
             self.settings, world.device.type, size, world.free_memory(), self.kernels.is_packed
         )
-        with tqdm(
-            desc=progress, total=len(pairs), unit=" pairs", disable=not progress or world.rank > 0, leave=False
-        ) as bar:
+        is_hidden = not progress or world.rank > 0
+        with tqdm(desc=progress, total=len(pairs), unit=" pairs", disable=is_hidden, leave=False) as bar:
             for positions in scoring_rounds(pairs, world.size, budget):
                 if results[0, positions].isnan().any():
                     world.stop_if_signalled()
@@ -123,18 +117,16 @@ class PreferenceEngine:
         If `grad_norm` is not finite, nothing was applied.
         """
         ref_logps = _checked_reference(pairs, ref_logps)
-        plan = self.plan.memory or self.fit_memory(pairs)
+        fitted = self.plan.memory or self.fit_memory(pairs)
         self._begin(pairs, dropout=True)
         learning_rate = self._next_learning_rate()
         device = self.world.device
         logps = torch.zeros(len(pairs), 2, device=device)
         references, counts = to_device(ref_logps, device), to_device(token_counts(pairs), device)
         with self.placement.matmul_context():
-            for positions, pack in self._packs(pairs, plan.budget):
-                own = to_device(positions, device)
-                scored = self.placement.forward(
-                    pack, checkpointed_layers=plan.checkpointed_layers(self.placement.size_of(pack))
-                )
+            for positions, pack in self._packs(pairs, fitted.budget):
+                own, tokens = to_device(positions, device), self.placement.size_of(pack)
+                scored = self.placement.forward(pack, checkpointed_layers=fitted.checkpointed_layers(tokens))
                 own_logps = pair_logps(scored.logps, pack)[: len(own)]
                 losses = self.objective.losses(own_logps, references[own], counts[own])
                 # DeepSpeed averages over ranks, and the step is the mean over pairs.
@@ -214,25 +206,20 @@ def start_engine(files: ModelFiles, setup: Setup, lora: LoraSettings | None = No
     return PreferenceEngine(model, setup)
 
 
-def _setup_for(model: Any, config: Any, total_steps: int | None, given: dict[str, Any]) -> Setup:
+def _setup_for(model: Any, config: Config, total_steps: int | None, given: dict[str, Any]) -> Setup:
     """For a model that the caller has loaded."""
     world, file, own = World.join(), DeepSpeedFile.read(config), EngineSettings.parse(given)
     check_deepspeed_file(file)
     settings = file.reconcile(own, world.size)
     if any(parameter.requires_grad for parameter in model.parameters()):
         file.check_clipping(own)
-        settings = _with_usable_schedule(settings, file, total_steps)
+        if total_steps is None:
+            settings = settings.with_defaults(lr_scheduler_type="constant")
+            if not settings.lr_scheduler_type.startswith("constant") or 0 < settings.warmup_steps < 1:
+                raise UserError("This learning rate schedule needs total_steps.")
+        else:
+            file.check_total_steps(total_steps)
     return Setup(world, file, settings, make_plan(model, settings, file, world), total_steps)
-
-
-def _with_usable_schedule(settings: EngineSettings, file: DeepSpeedFile, total_steps: int | None) -> EngineSettings:
-    if total_steps is not None:
-        file.check_total_steps(total_steps)
-        return settings
-    settings = settings.with_defaults(lr_scheduler_type="constant")
-    if not settings.lr_scheduler_type.startswith("constant") or 0 < settings.warmup_steps < 1:
-        raise UserError("This learning rate schedule needs total_steps.")
-    return settings
 
 
 def token_counts(pairs: Pairs) -> Tensor:

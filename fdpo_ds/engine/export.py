@@ -31,16 +31,16 @@ def export_model(model: Any, tokenizer: Any, folder: Path, world: World, card: s
     def write() -> None:
         # A buffer, such as a mask, may be infinite on purpose.
         refuse_non_finite(((name, state[name]) for name in state if isinstance(tensors[name], Parameter)), folder)
-        with new_model_folder(folder) as draft:
-            model.save_pretrained(draft, state_dict=state, **({"save_embedding_layers": False} if is_adapter else {}))
+        with new_model_folder(folder) as staged:
+            model.save_pretrained(staged, state_dict=state, **({"save_embedding_layers": False} if is_adapter else {}))
             if is_adapter:
-                _record_base(model, draft)
+                _record_base(model, staged)
             if outside:
-                save_file({name: state[name].contiguous() for name in outside}, draft / _OTHER_WEIGHTS)
+                save_file({name: state[name].contiguous() for name in outside}, staged / _OTHER_WEIGHTS)
             if tokenizer is not None:
-                save_tokenizer(tokenizer, model, draft)
+                save_tokenizer(tokenizer, model, staged)
             if card is not None:
-                (draft / "README.md").write_text(card, encoding="utf-8")
+                (staged / "README.md").write_text(card, encoding="utf-8")
         if outside:
             raise UserError(
                 f"{outside[0]} is trained but is no part of the adapter, so PEFT will not load it from {folder}. "
@@ -58,7 +58,7 @@ def _adapter_ids(model: Any, tensors: dict[str, Tensor]) -> set[int]:
 
 
 def _whole(tensors: dict[str, Tensor], world: World) -> dict[str, Tensor]:
-    """Under ZeRO-3 the model's own tensors are empty. One copy a parameter keeps tied weights tied."""
+    """Under ZeRO-3 the model's own tensors are empty. Copying each one once keeps tied weights tied."""
     copies: dict[int, Tensor] = {}
     for tensor in tensors.values():
         if id(tensor) not in copies:

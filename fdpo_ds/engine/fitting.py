@@ -1,4 +1,4 @@
-"""Measuring a running model, to make its memory plan."""
+"""Measures a loaded model's memory use, to give its plan a token budget."""
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ def fit_memory(placement: Placement, pairs: Pairs) -> MemoryPlan:
         # Fused experts save views of their weights, which would keep every layer gathered until the backward pass.
         settings = settings.model_copy(update={"gradient_checkpointing": True})
     all_kept = one_kept + (size.layers - 1) * (two_kept - one_kept)
-    plan = MemoryPlan.fit(settings, world.device.type, size, free, all_kept, none_kept)
+    plan = MemoryPlan.fit(settings, world.device.type, size, free, (all_kept, none_kept))
     for _ in range(_TRIES):
         if world.device.type == "cpu" or _fits(placement, plan, longest, short):
             return plan
@@ -46,7 +46,7 @@ def fit_memory(placement: Placement, pairs: Pairs) -> MemoryPlan:
 
 
 def _rehearse(placement: Placement, pack: Pack, checkpointed_layers: int) -> float:
-    """A forward and backward pass that adds zero to the gradient. Returns the bytes kept a token."""
+    """A forward and backward pass that adds zero to the gradient. Returns the bytes that it keeps per token."""
     device = placement.setup.world.device
     with placement.matmul_context(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         logps, kept = saved_bytes(lambda: placement.forward(pack, checkpointed_layers=checkpointed_layers).logps)

@@ -36,20 +36,15 @@ class MemoryPlan:
 
     @classmethod
     def fit(
-        cls,
-        settings: MemorySettings,
-        device_type: str,
-        size: Footprint,
-        free: int,
-        kept: float,
-        kept_if_checkpointed: float,
+        cls, settings: MemorySettings, device_type: str, size: Footprint, free: int, kept: tuple[float, float]
     ) -> "MemoryPlan":
-        """`kept` is the measured bytes a token that the backward pass needs."""
-        saving = max(0.0, kept - kept_if_checkpointed) / max(size.layers, 1)
-        # A recomputed layer and its gradients or, on the plain path, the logits and theirs.
+        """`kept` is the bytes that a token keeps for the backward pass, without and with all layers checkpointed."""
+        kept_in_full, kept_if_checkpointed = kept
+        saving = max(0.0, kept_in_full - kept_if_checkpointed) / max(size.layers, 1)
+        # Transient memory holds a recomputed layer and its gradients or, on the plain path, the logits and theirs.
         transient = 3 * max(saving, kept_if_checkpointed - 4 * size.layers * size.hidden)
         room = _USABLE_SHARE * free - _head_bytes(device_type)
-        return cls(settings, device_type, room, size.layers, kept, saving, transient)
+        return cls(settings, device_type, room, size.layers, kept_in_full, saving, transient)
 
     def _capacity(self, checkpointed: int) -> float:
         return self.room / (self.kept - checkpointed * self.saving + self.transient)
@@ -65,7 +60,7 @@ class MemoryPlan:
         return _rounded(tokens, self.device_type)
 
     def checkpointed_layers(self, tokens: int) -> int:
-        """The fewest with which a pack fits, so that one long pair does not slow down all the others."""
+        """The fewest layers to recompute so that a pack fits, so one long pair does not slow down the others."""
         if self.settings.gradient_checkpointing is not None:
             return self.layers if self.settings.gradient_checkpointing else 0
         return next((count for count in range(self.layers) if tokens <= self._capacity(count)), self.layers)
@@ -75,7 +70,7 @@ class MemoryPlan:
         return tokens * per_token + _head_bytes(self.device_type)
 
     def preferring(self, budget: int) -> "MemoryPlan":
-        """With an earlier budget, unless one was set or it is well above this one."""
+        """This plan with an earlier run's budget, unless the user set one or that budget is well above this one."""
         if self.settings.max_tokens_per_pack or budget > 1.1 * self.budget:
             return self
         return replace(self, settings=self.settings.model_copy(update={"max_tokens_per_pack": budget}))
@@ -89,7 +84,7 @@ def _head_bytes(device_type: str) -> int:
 
 
 def _rounded(tokens: float, device_type: str) -> int:
-    """Coarse, so that small changes in free memory leave the packs, and so the rounding errors, as they were."""
+    """Rounds down coarsely, so that a small change in free memory changes neither the packs nor their rounding."""
     return int(max(1, min(tokens, LARGEST_BUDGET[device_type]) // _BUDGET_STEP) * _BUDGET_STEP)
 
 
@@ -119,10 +114,5 @@ def made_up_pairs(lengths: list[int], tokens: int) -> Pairs:
     """Distinct pairs with these prompt and response lengths, about `tokens` in all, to try memory with."""
     count = max(1, math.floor(tokens / sum(lengths)))
     starts = np.arange(3 * count).reshape(count, 3)
-    return Pairs(
-        np.zeros(3 * count + max(lengths), np.int32),
-        starts,
-        np.tile(lengths, (count, 1)),
-        np.arange(count),
-        starts[:, 0],
-    )
+    ids = np.zeros(3 * count + max(lengths), np.int32)
+    return Pairs(ids, starts, np.tile(lengths, (count, 1)), np.arange(count), starts[:, 0])

@@ -67,10 +67,10 @@ class Placement(ABC):
         return fast_matmuls(self.setup.world.device, self.scorer.dtype)
 
     def plan_packs(self, pairs: Pairs, ranks: int, budget: int) -> Plan:
-        return plan_packs(pairs, ranks, budget, self.footprint.cost, is_padded=not self.scorer.is_packed)
+        return plan_packs(pairs, ranks, budget, self.footprint.cost, is_padded=not self.scorer.kernels.is_packed)
 
     def size_of(self, pack: Pack) -> int:
-        return pack.size(is_padded=not self.scorer.is_packed)
+        return pack.size(is_padded=not self.scorer.kernels.is_packed)
 
     def filler(self) -> Pack:
         """A dummy pack, which a rank with no work runs so that it joins each of ZeRO's collectives."""
@@ -99,9 +99,7 @@ class Placement(ABC):
     ) -> None:
         """`groups` maps a weight decay to its trainable parameters. If it is empty, the engine only scores."""
         file, settings, size, total_steps = self.setup.file, self.setup.settings, self.footprint, self.setup.total_steps
-        config = file.completed(
-            stage, is_bf16=is_bf16, hidden=size.hidden, trainable=size.trainable, clip=settings.max_grad_norm
-        )
+        config = file.completed(stage, is_bf16, size.hidden, size.trainable, settings.max_grad_norm)
         optimizer = schedule = None
         if groups:
             optimizer = torch.optim.AdamW(
@@ -117,9 +115,9 @@ class Placement(ABC):
                 # transformers' "constant" would ignore the warm-up.
                 kind = {"constant": "constant_with_warmup"}.get(settings.lr_scheduler_type, settings.lr_scheduler_type)
                 schedule = get_scheduler(kind, optimizer, warmup_steps(settings, total_steps), total_steps)
-        self.deepspeed, *_ = deepspeed.initialize(
-            model=module, optimizer=optimizer, lr_scheduler=schedule, config=config
-        )
+        self.deepspeed = deepspeed.initialize(model=module, optimizer=optimizer, lr_scheduler=schedule, config=config)[
+            0
+        ]
         if groups:
             zero.make_room_for_huge_gradients(self.deepspeed)
 

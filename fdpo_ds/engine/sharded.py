@@ -1,8 +1,7 @@
 """The model itself under ZeRO, for weights or gradients that do not fit on one device."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.pack import Pack
 from fdpo_ds.engine import zero
-from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.ds_config import Config, DeepSpeedFile
 from fdpo_ds.engine.placement import Placement, Setup
 from fdpo_ds.engine.world import World
 from fdpo_ds.model.families import causal_lm
@@ -23,13 +22,11 @@ from fdpo_ds.model.scorer import Scored, Scorer
 
 
 @contextmanager
-def sharded_loading(
-    config: Path | str | Mapping[str, Any] | DeepSpeedFile | None, dtype: torch.dtype
-) -> Iterator[None]:
+def sharded_loading(config: Config | DeepSpeedFile, dtype: torch.dtype) -> Iterator[None]:
     """Inside, `from_pretrained` shards a model as it loads, if `config` is ZeRO-3. No rank ever holds all of it."""
     World.join()
     file = DeepSpeedFile.read(config)
-    # transformers keeps only a weak reference, and loads unsharded without a word once it dies.
+    # transformers keeps only a weak reference, and silently loads unsharded once the object is freed.
     _alive = HfDeepSpeedConfig(file.completed(file.stage, is_bf16=dtype == torch.bfloat16))
     try:
         with without_hub_kernels():

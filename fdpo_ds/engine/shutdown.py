@@ -1,4 +1,4 @@
-"""Ending a command's ranks, so that each exits with the code that it earned."""
+"""Ends a command's ranks cleanly, so that each exits with its own exit code."""
 
 import atexit
 import gc
@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 
 def leave_together() -> None:
-    """A launcher ends all ranks when one exits with an error, so the others wait for the first to close its records."""
+    """A launcher ends all ranks when one exits with an error, so the others wait while rank 0 closes its files."""
     dist.barrier()
     atexit.register(_join_gloo_threads)
 

@@ -1,1 +1,1 @@
-"""A pack in, log-probs out. Knows no engine."""
+"""Finding and loading models, and computing a pack's log-probs with them. Nothing here imports DeepSpeed."""

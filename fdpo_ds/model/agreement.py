@@ -1,4 +1,4 @@
-"""Holding the fast path against a loaded model's own forward and backward pass."""
+"""Compares the fast path with a loaded model's own forward and backward pass."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -15,7 +15,7 @@ from fdpo_ds.model.selection import Agree, alone, problem_of
 
 LOGPS = "log-probs"
 Outcome = dict[str, Tensor]
-"""LOGPS, a value for each token, and any other results under the names that a message gives them."""
+"""The results of one pass: each token's log-prob under LOGPS, and others under the names that messages use."""
 
 _SCALE = "overall gradient sizes"
 _WINDOW = 8
@@ -37,10 +37,11 @@ def sample_pairs(model: Any, texts: Sequence[Sequence[int] | np.ndarray]) -> Pai
 
 
 def short_windows(model: Any) -> list[Override]:
-    """A window of thousands of tokens moves too few log-probs to be seen, and crossing it takes gigabytes of logits.
+    """Shortens a model's sliding window, for both of the passes that are compared.
 
-    So it is shortened for both passes. That blinds a model to its first tokens and makes its gradients chaotic, so
-    these are compared with the real window. The attention kernels are probed at its real length.
+    A real window of thousands of tokens changes too few log-probs to notice, and crossing it takes gigabytes of
+    logits. A short one hides the first tokens from the model and makes its gradients chaotic, so gradients are compared
+    with the real window. The attention kernels are also probed at the real length.
     """
     config = causal_lm(model).config.get_text_config()
     window = getattr(config, "sliding_window", None) or 0
@@ -57,9 +58,9 @@ def _gaps(outcome: Outcome, truth: Outcome) -> dict[str, float]:
     for name, size in sizes.items():
         gaps[name] = float((outcome.get(name, 0) - truth[name]).square().mean().sqrt() / (size + least))
     if gradients:
-        # Rounding points every way, so it hardly moves a gradient along itself. A wrong factor does.
-        slopes = [float((outcome.get(name, 0) * truth[name]).mean() / sizes[name] ** 2) for name in gradients]
-        gaps[_SCALE] = abs(float(np.median(slopes)) - 1)
+        # Rounding errors point in all directions, so they hardly scale a gradient. A wrong factor does.
+        factors = [float((outcome.get(name, 0) * truth[name]).mean() / sizes[name] ** 2) for name in gradients]
+        gaps[_SCALE] = abs(float(np.median(factors)) - 1)
     return gaps
 
 
@@ -98,7 +99,7 @@ class Yardstick:
 
     @cached_property
     def _noise(self) -> dict[str, float]:
-        """Deep models, and experts' routing above all, amplify rounding. This moves the embeddings by one rounding."""
+        """The gaps that one rounding error in the embeddings causes. Depth and expert routing both amplify it."""
 
         def jitter(_: Any, __: Any, output: Tensor) -> Tensor:
             return output * (1 + torch.finfo(self._dtype).eps * torch.randn(output.shape, generator=random).to(output))

@@ -1,4 +1,4 @@
-"""bfloat16 matrix products on a CPU: at a usable speed, and rounded alike whatever else is in the pack."""
+"""Makes bfloat16 matmuls on a CPU fast enough to use, and their rounding independent of the rest of the pack."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _aten = torch.ops.aten
 _MATMULS = {_aten.mm: _aten.mm, _aten.bmm: _aten.bmm, _aten.addmm: _aten.addmm, _aten.addmm_: _aten.addmm}
 _FEWEST_ROWS = 32
-"""BLAS sums in another order for fewer, and one flipped rounding grows to tenths of a nat over the layers."""
+"""BLAS sums fewer rows in another order, and one flipped rounding grows to tenths of a nat over the layers."""
 
 
 class _Matmuls(TorchDispatchMode):
@@ -30,10 +30,10 @@ class _Matmuls(TorchDispatchMode):
         if rows < _FEWEST_ROWS:
             padding = (0, 0, 0, _FEWEST_ROWS - rows)
             by_row = [pad(part, padding) if part.ndim > 1 and part.shape[-2] == rows else part for part in by_row]
-        product = _MATMULS[func.overloadpacket](*by_row, right, **kwargs)[..., :rows, :]
+        result = _MATMULS[func.overloadpacket](*by_row, right, **kwargs)[..., :rows, :]
         if destination is None:
-            destination = args[-1].new_empty(product.shape)
-        return destination.copy_(product)
+            destination = args[-1].new_empty(result.shape)
+        return destination.copy_(result)
 
 
 def fast_matmuls(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

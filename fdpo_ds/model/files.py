@@ -43,7 +43,7 @@ class ModelFiles:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the weights and of the settings that shape them. An adapter on a changed base has none."""
+        """A hash of the weights and of the settings that shape them. It refuses an adapter whose base has changed."""
         self.check_base()
         # Taken now, so that an adapter that is exported hours later records the base that was loaded.
         _ = self.base_fingerprint
@@ -54,12 +54,10 @@ class ModelFiles:
             check_base(self.adapter, self.base, self.base_name)
 
     def check_weights(self) -> None:
-        """That they are all there and whole, and are those that the adapter was trained on, without loading them."""
+        """Checks, without loading them, that the weights are complete and are those that the adapter was trained on."""
         index = self.base / "model.safetensors.index.json"
-        names = set(
-            read_stored(index, _Index, _DAMAGED).weight_map.values() if index.exists() else ["model.safetensors"]
-        )
-        for name in () if any(self.base.glob(PICKLED_WEIGHTS)) else names:
+        weight_map = read_stored(index, _Index, _DAMAGED).weight_map if index.exists() else {"": "model.safetensors"}
+        for name in () if any(self.base.glob(PICKLED_WEIGHTS)) else set(weight_map.values()):
             try:
                 safe_open(self.base / name, "numpy")
             except (OSError, SafetensorError) as error:
@@ -147,7 +145,7 @@ def _folder(name: str, small_files: list[str], with_weights: bool, role: str = "
     for weights in _WEIGHTS if with_weights else [["config.json", "adapter_config.json"]]:
         try:
             path = Path(snapshot_download(name, revision=revision, allow_patterns=small_files + weights))
-        except Exception as error:  # The hub's client raises a kind for each way to fail.
+        except Exception as error:  # The hub's client raises a different exception for each way to fail.
             # Offline, it refuses a cached model that lacks any small file, even one that nothing reads.
             failure, cached = error, getattr(error, "snapshot_path", None)
             if not cached:

@@ -1,4 +1,4 @@
-"""A model's size and work, from its shapes alone. Works on a weightless or a sharded model."""
+"""A model's size and cost, from its shapes alone. It works on a meta model, and on one that ZeRO-3 has sharded."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ from fdpo_ds.model.families import causal_lm, decoder_layers
 
 
 def whole_ndim(parameter: nn.Parameter) -> int:
+    """ZeRO-3 empties a parameter, and keeps its real shape and size in attributes of its own."""
     return len(getattr(parameter, "ds_shape", parameter.shape))
 
 
@@ -55,5 +56,5 @@ class Footprint:
     @property
     def cost(self) -> Cost:
         per_token = self.decoder_weights or self.weights
-        # Attention's two products run at about half the speed of a linear layer's.
+        # Attention's two matmuls run at about half the speed of a linear layer's.
         return Cost(self.vocabulary * self.hidden / per_token, 4 * self.layers * self.hidden / per_token)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}
-"""Enough rows to keep the matrix product efficient."""
+"""Enough rows to keep the matmul efficient."""
 
 
 class FusedHead(nn.Module):
@@ -27,7 +27,7 @@ class FusedHead(nn.Module):
         )
 
     def chunks(self, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        # Equal chunks: a product of very few rows may take a kernel that rounds differently.
+        # The chunks are equal, because a matmul of very few rows may take a kernel that rounds differently.
         device = self.weight.device
         # Without Liger, the softmax takes several float32 copies of a chunk.
         logits = CHUNK_LOGITS[device.type] // (4 if device.type == "cuda" and not self.uses_liger else 1)
@@ -53,11 +53,11 @@ class FusedHead(nn.Module):
 def _cross_entropy(
     logits: Tensor, targets: Tensor, softcap: float | None, with_gradient: bool
 ) -> tuple[Tensor, Tensor]:
-    scores, column = logits.float(), targets[:, None]
+    exact, column = logits.float(), targets[:, None]
     if softcap is not None:
-        squashed = (scores / softcap).tanh_()
-        scores = squashed * softcap
-    logps = torch.log_softmax(scores, -1, out=scores)
+        squashed = (exact / softcap).tanh_()
+        exact = squashed * softcap
+    logps = torch.log_softmax(exact, -1, out=exact)
     target_logps = logps.gather(1, column)
     if with_gradient:
         logit_grads = logps.exp_().scatter_(1, column, target_logps.expm1())
@@ -66,9 +66,9 @@ def _cross_entropy(
 
 
 class _TokenLogps(torch.autograd.Function):
-    """A frozen head's gradient is made in the forward pass and only scaled later: no logits are kept or redone.
+    """With a frozen head, the forward pass computes the hidden states' gradient and the backward pass only scales it.
 
-    A trainable head's needs each token's weight in the loss, so its logits are recomputed in the backward pass.
+    A trainable head's own gradient depends on each token's weight in the loss, so its logits are recomputed.
     """
 
     @staticmethod

@@ -15,12 +15,11 @@ from transformers.integrations import hub_kernels
 
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.model.families import causal_lm
-from fdpo_ds.model.overrides import Override, applied, shared_by_threads
+from fdpo_ds.model.overrides import applied, shared_by_threads
 
 _REFUSAL = "fdpo_ds runs no kernels from the hub"
 _HUB_ONLY_FORMATS = ("finegrained_fp8", "fbgemm_fp8", "mxfp4", "nvfp4", "eetq")
 """The modules of transformers.integrations whose quantized layers have no forward pass without a hub kernel."""
-NO_DOWNLOADS: list[Override] = []
 
 logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: _REFUSAL not in record.getMessage())
 

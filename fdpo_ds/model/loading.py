@@ -56,10 +56,9 @@ def load_model(
 @without_hub_kernels()
 def meta_model(files: ModelFiles, lora: LoraSettings | None = None) -> Any:
     """The same model without weights: enough to check settings and to plan memory, in a moment."""
-    trust = {"trust_remote_code": files.settings.trust_remote_code}
     with torch.device("meta"):
         try:
-            model = AutoModelForCausalLM.from_config(_config(files), **trust)
+            model = AutoModelForCausalLM.from_config(_config(files), trust_remote_code=files.settings.trust_remote_code)
         except (OSError, ValueError, ImportError) as error:
             raise files.failure("causal language model", error) from None
         model.name_or_path = files.base_name
@@ -70,9 +69,8 @@ def meta_model(files: ModelFiles, lora: LoraSettings | None = None) -> Any:
 
 
 def _config(files: ModelFiles) -> Any:
-    return ask_for_no_kernels(
-        AutoConfig.from_pretrained(files.base, trust_remote_code=files.settings.trust_remote_code)
-    )
+    config = AutoConfig.from_pretrained(files.base, trust_remote_code=files.settings.trust_remote_code)
+    return ask_for_no_kernels(config)
 
 
 def _four_bit(dtype: torch.dtype) -> Any:
@@ -97,7 +95,7 @@ def with_new_adapter(model: Any, lora: LoraSettings | None) -> Any:
         return model.requires_grad_(lora is not None)
     names = [name for name, _ in model.named_modules()]
     for setting in ("lora_target_modules", "lora_modules_to_save"):
-        # PEFT is content if any one of them matches.
+        # PEFT does not complain as long as one of them matches.
         for target in set(getattr(lora, setting)) - {_ALL_LINEAR, PEFT_DEFAULT_TARGETS}:
             if not any(f".{name}".endswith(f".{target}") for name in names):
                 endings = {name.rpartition(".")[2] for name in names}
@@ -119,7 +117,7 @@ def with_new_adapter(model: Any, lora: LoraSettings | None) -> Any:
 def _targets(model: Any, targets: list[str]) -> list[str] | str | None:
     """PEFT's all-linear cannot be combined with other layers, and would adapt a vision tower too.
 
-    It would also merge an adapter into fused experts at every call: a second copy, in which bf16 loses the update.
+    It would also merge an adapter into a copy of the fused experts at every call, where bf16 loses the update.
     """
     if targets == [PEFT_DEFAULT_TARGETS]:
         return None

@@ -1,4 +1,4 @@
-"""Each kernel against its formula in float64, forward and backward, on random inputs of a model's real widths.
+"""Compares each kernel with its formula in float64, forward and backward, at a model's real widths.
 
 These need no weights, so the kernels are known before a model loads, and a cached reference pass can be found.
 """
@@ -85,7 +85,7 @@ class Shapes:
 
 
 def _compare(shapes: Shapes, fast: Callable[..., Any], plain: Callable[..., Any], *inputs: Tensor) -> None:
-    """Both return a sequence of tensors."""
+    """Compares outputs and gradients. `fast` and `plain` both return a sequence of tensors."""
     results: list[list[Tensor]] = []
     upstream: list[Tensor] = []
     for function, dtype in ((fast, shapes.dtype), (plain, torch.float64)):
@@ -114,7 +114,7 @@ def attention(kernel: str, shapes: Shapes) -> None:
 def _attention_within(window: int | None, kernel: str, shapes: Shapes) -> None:
     ids = [([0] * ((window or 0) + _TILED_ROWS), [1] * 12, [2] * 3), ([3] * 2, [4] * 9, [5])]
     pack = build_pack(Pairs.from_ids(ids), shapes.device)
-    # Scores reach the cap, or a kernel that ignored it would pass.
+    # The attention logits must reach the cap, or a kernel that ignored it would pass.
     scale = (shapes.softcap or 1) ** 0.5 * 2 * shapes.head_dim**-0.5
 
     def fast(*states: Tensor) -> list[Tensor]:
@@ -129,11 +129,11 @@ def _attention_within(window: int | None, kernel: str, shapes: Shapes) -> None:
             query[0].split(pack.query_lengths), pack.key_index.split(pack.key_lengths), strict=True
         ):
             queries = queries[-_TILED_ROWS:].unflatten(1, (shapes.key_heads, -1))
-            scores = torch.einsum("qhgd,khd->hgqk", queries, key[0, slots]) * scale
-            scores = scores if shapes.softcap is None else shapes.softcap * (scores / shapes.softcap).tanh()
+            logits = torch.einsum("qhgd,khd->hgqk", queries, key[0, slots]) * scale
+            logits = logits if shapes.softcap is None else shapes.softcap * (logits / shapes.softcap).tanh()
             places = torch.arange(len(slots), device=shapes.device)
             age = places[-len(queries) :, None] - places
-            weights = scores.where((age >= 0) & (age < (window or len(slots))), -torch.inf).softmax(-1)
+            weights = logits.where((age >= 0) & (age < (window or len(slots))), -torch.inf).softmax(-1)
             outputs.append(torch.einsum("hgqk,khd->qhgd", weights, value[0, slots]).flatten(1, 2))
         return [torch.cat(outputs)]
 

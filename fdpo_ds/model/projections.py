@@ -1,6 +1,6 @@
 """Linear layers that read one input (q, k and v; gate and up), with their LoRA, as one autograd node.
 
-Against PEFT's modules this drops a scaling pass and a sum per layer, reads the input once for all adapters, and
+Compared with PEFT's modules, this saves a scaling pass and a sum per layer, reads the input once for all adapters, and
 accumulates the input's gradient inside the matmuls. `down` is LoRA's A, `up` its B, and `narrow` is x·Aᵀ.
 """
 

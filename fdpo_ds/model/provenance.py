@@ -24,7 +24,7 @@ class _BaseRecord(BaseModel):
 
 
 def model_hash(base: Path, adapter: Path | None, trust_remote_code: bool, load_in_4bit: bool) -> str:
-    """Run records hold it, so it cannot change."""
+    """Run records store this hash, so the way that it is computed must never change."""
     files = [base / "config.json", *sorted([*base.glob("*.safetensors"), *base.glob(PICKLED_WEIGHTS)])]
     files += sorted(adapter.glob("adapter_*.*")) if adapter else []
     files += sorted(base.glob("*.py")) if trust_remote_code else []
@@ -32,7 +32,7 @@ def model_hash(base: Path, adapter: Path | None, trust_remote_code: bool, load_i
 
 
 def base_hash(base: Path) -> str:
-    """Of the files that are loaded, since one download of a model may hold its weights in more formats than another."""
+    """Covers only the files that are loaded, since downloads of one model can hold its weights in several formats."""
     weights = [file for file in base.glob("*.safetensors") if not file.name.startswith(("adapter_", "consolidated"))]
     return hash_files([base / "config.json", *sorted(weights or base.glob(PICKLED_WEIGHTS))])
 
@@ -43,7 +43,7 @@ def record_base(adapter: Path, base: Path, digest: str) -> None:
 
 
 def check_base(adapter: Path, base: Path, base_name: str) -> None:
-    """An adapter from elsewhere says nothing of its base's weights, and passes."""
+    """Refuses a base that has changed. An adapter from another tool has no record of its base, so it passes."""
     way_out = "Restore that model, or set base_model_name_or_path to a copy of it"
     if (adapter / BASE_RECORD).exists():
         record = read_stored(adapter / BASE_RECORD, _BaseRecord, "Restore it, or delete it.", _RECORD_VERSION)

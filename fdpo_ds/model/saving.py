@@ -17,9 +17,9 @@ from fdpo_ds.data.rendering import Renderer
 def new_model_folder(folder: Path) -> Iterator[Path]:
     refuse_to_overwrite(folder)
     try:
-        with atomically(folder) as draft:
-            yield draft
-    except Exception as error:  # safetensors and tokenizers report a full disk in kinds of their own.
+        with atomically(folder) as staged:
+            yield staged
+    except Exception as error:  # safetensors and tokenizers report a full disk with exceptions of their own.
         raise UserError(f"Cannot write {folder}: {first_line(error)}. Make room, then try again.") from None
 
 
@@ -41,7 +41,7 @@ def end_tokens(stated: int | list[int] | None, tokenizer: Any) -> list[int]:
 
 
 def save_tokenizer(tokenizer: Any, model: Any, folder: Path) -> None:
-    """With a generation config that stops where the chat template ends a reply, which may not be at the model's EOS."""
+    """Also writes a generation config that stops where the chat template ends a reply, which may not be at EOS."""
     tokenizer.save_pretrained(folder)
     if config := deepcopy(getattr(model, "generation_config", None)):
         if (ends := end_tokens(config.eos_token_id, tokenizer)) != [config.eos_token_id]:

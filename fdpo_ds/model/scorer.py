@@ -59,7 +59,7 @@ def pair_ches(states: Tensor, pack: Pack, token_counts: Tensor) -> Tensor:
 
 
 def packed_overrides(model: Any, kernels: Kernels, attention_name: str, waiting: Waiting) -> list[Override]:
-    """What lets a model read one flat row of many sequences, with fused layers."""
+    """The overrides that let a model read many sequences as one flat row, and that fuse its layers."""
     decoder, layers = causal_lm(model).get_decoder(), decoder_layers(model)
     overrides: list[Override] = [(decoder.config, "_attn_implementation_internal", attention_name)]
     overrides += [override for layer in layers for override in projection_overrides(layer, kernels, waiting)]
@@ -106,10 +106,6 @@ class Scorer(nn.Module):
             self._overrides = linear_overrides(self.model)
         self._forwards = {owner: value for owner, name, value in self._overrides if name == "forward"}
 
-    @property
-    def is_packed(self) -> bool:
-        return self.kernels.is_packed
-
     def train(self, mode: bool = True) -> Self:
         """Only LoRA's dropout follows the mode. Any other would put noise between the policy and its reference."""
         super().train(False)
@@ -123,7 +119,7 @@ class Scorer(nn.Module):
 
     def forward(self, pack: Pack, checkpointed_layers: int = 0, own_forward: bool = False) -> Scored:
         """The first `checkpointed_layers` layers keep only their input, and are recomputed in the backward pass."""
-        is_packed = self.is_packed and not own_forward
+        is_packed = self.kernels.is_packed and not own_forward
         overrides = self._packed_overrides(pack) if is_packed else [] if own_forward else self._overrides
         forwards = self._forwards if is_packed else {}
         checkpoints: list[Override] = [
@@ -182,6 +178,6 @@ def _as_in_the_forward_pass(overrides: list[Override]) -> Iterator[None]:
 
 
 def _checkpointed(forward: Callable[..., Any], overrides: list[Override], *args: Any, **kwargs: Any) -> Any:
-    # Inside the layer's hooks, so ZeRO-3 sees the same calls whether or not a rank recomputes.
+    # This runs inside the layer's hooks, so ZeRO-3 sees the same calls whether or not a rank recomputes.
     contexts = nullcontext(), _as_in_the_forward_pass(overrides)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)

@@ -21,7 +21,7 @@ from fdpo_ds.model.settings import ATTENTION_KERNELS, PACKING, ScoringSettings
 log = logging.getLogger(__name__)
 
 Agree = Callable[[str | None], str | None]
-"""Takes this rank's problem, if it has one, and returns the same problem of any rank on all ranks."""
+"""Takes this rank's problem or None. If any rank has a problem, it returns that one on every rank."""
 
 
 def alone(problem: str | None) -> str | None:
@@ -30,6 +30,8 @@ def alone(problem: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class Piece:
+    """A kernel: which models it serves, and the probe that checks it."""
+
     serves: Callable[[Shapes], Any]
     probe: Callable[[Shapes], None]
     packages: tuple[str, ...] = ()
@@ -96,10 +98,10 @@ def probe_all(shapes: Shapes, settings: ScoringSettings, agree: Agree = alone) -
     """Each kernel that would be used, with its problem if it has one."""
     problems: dict[str, str | None] = {PACKING: None}
     for name, piece in PIECES.items() if shapes.device.type == "cuda" else ():
-        # flash-attn is optional, so its absence is worth a word only if it was asked for.
+        # flash-attn is optional, so its absence is reported only if it was asked for.
         is_absent = name == "flash-attn" and name not in settings.kernels and not installed_version(name)
         is_wanted = settings.allows(name) and problems.get(piece.needs, "absent") is None and piece.serves(shapes)
-        # Ranks with unlike GPUs or packages must still make the same collective calls.
+        # Ranks with different GPUs or packages must still make the same collective calls.
         if not agree(None if is_wanted and not is_absent else "unused"):
             problems[name] = agree(probe(name, shapes))
     return {name: problem for name, problem in problems.items() if name != PACKING}
@@ -108,7 +110,7 @@ def probe_all(shapes: Shapes, settings: ScoringSettings, agree: Agree = alone) -
 def choose_kernels(
     model: Any, device: torch.device, dtype: torch.dtype, settings: ScoringSettings, agree: Agree = alone
 ) -> Kernels:
-    """Needs no weights. `confirm` then holds the choice against the loaded model."""
+    """Decides between the packed and the plain path, and the kernels. `confirm` later checks them on real weights."""
     if settings.scoring_path == "plain" or obstacle_to_packing(model):
         return Kernels()
     problems = probe_all(Shapes.of(model, device, dtype), settings, agree)
@@ -116,7 +118,7 @@ def choose_kernels(
 
 
 def confirm(kernels: Kernels, objection: Callable[[Kernels], str | None]) -> Kernels:
-    """The most of `kernels` to which `objection` has none, down to the plain path."""
+    """As many of `kernels` as pass. `objection` says what is wrong with a choice. The last resort is the plain path."""
     if not kernels.is_packed or not (problem := objection(kernels)):
         return kernels
     kept = frozenset([PACKING])

@@ -48,7 +48,7 @@ def estimate_memory(job: Job, hardware: AssumedHardware) -> Estimate:
     per_layer = dtype.itemsize * ((1.5 if has_liger else 1.75) * size.layer_outputs + 2 * size.hidden)
     outside = is_padded * size.vocabulary * 4
     kept = size.layers * per_layer + outside, size.layers * size.hidden * dtype.itemsize + outside
-    memory = MemoryPlan.fit(job.settings, hardware.device_type, size, int(hardware.memory - weights - optimizer), *kept)
+    memory = MemoryPlan.fit(job.settings, hardware.device_type, size, int(hardware.memory - weights - optimizer), kept)
     tokens = _largest_pack(job, size, ranks, memory.budget, is_padded)
     plan = replace(plan, memory=memory)
     return Estimate(plan, memory.checkpointed_layers(tokens), weights, optimizer, memory.bytes_for(tokens))

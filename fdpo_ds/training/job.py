@@ -113,7 +113,7 @@ class Job:
         return {role: hash_values(pairs.rows.tolist()) for role, pairs in self.splits.items()}
 
     def keeping(self, positions: np.ndarray, reason: str) -> "Job":
-        """With only these training pairs, and the others accounted for."""
+        """This job with only these training pairs. The others count as skipped, for `reason`."""
         return replace(self, data=self.data | {"train": self.data["train"].keeping(positions, reason)})
 
 

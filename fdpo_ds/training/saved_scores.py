@@ -31,7 +31,7 @@ def complete_scores(engine: PreferenceEngine, pairs: Pairs, scores: Tensor, file
 
 
 def read_scores(file: Path, count: int) -> Tensor:
-    """[log-probs or CHES, pairs, 2], with NaN for pairs that are still to be scored: all, if the file is damaged."""
+    """[2, pairs, 2]: log-probs, then CHES. A pair that is not scored yet is NaN, as all are in a damaged file."""
     try:
         stored = load(file.read_bytes())
         if stored["scores"].shape == (2, count, 2) and torch.equal(stored["checksum"], _checksum(stored["scores"])):
@@ -48,5 +48,5 @@ def _checksum(scores: Tensor) -> Tensor:
 def _write(file: Path, scores: Tensor) -> None:
     # Another job may be filling the same file. What it has scored stays.
     merged = scores.where(~scores.isnan(), read_scores(file, scores.shape[1]))
-    with atomically(file) as draft:
-        draft.write_bytes(save({"scores": merged, "checksum": _checksum(merged)}))
+    with atomically(file) as staged:
+        staged.write_bytes(save({"scores": merged, "checksum": _checksum(merged)}))

@@ -57,7 +57,8 @@ def facts():
     return json.loads(Path("out/run.json").read_text())["facts"]
 
 
-@pytest.mark.parametrize("placement", ["gathered", "sharded"])
+# Sharded loading does all that gathered loading does, and test_a_run_is_the_plain_loop covers gathered training.
+@pytest.mark.parametrize("placement", [pytest.param("gathered", marks=pytest.mark.real_gpu), "sharded"])
 def test_the_readmes_command_uses_the_fused_kernels_and_downloads_nothing(placement, common, hub, tokenizer):
     address, asked = hub
     environment = {

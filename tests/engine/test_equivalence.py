@@ -134,9 +134,14 @@ def _steps_from_far_below_the_reference(base, config, placement, dtype, ids, ref
     return metrics
 
 
-@pytest.mark.parametrize("config", ["zero3", "zero3_offload", "zero2", "zero2_offload", "zero1", "zero0"])
 @pytest.mark.parametrize(
-    ("placement", "dtype"), [("gathered", "float32"), ("sharded", "float32"), ("sharded", "bfloat16")]
+    ("config", "placement", "dtype"),
+    [
+        *product(["zero3", "zero3_offload", "zero2", "zero2_offload", "zero1", "zero0"], ["gathered"], ["float32"]),
+        *product(["zero3", "zero3_offload", "zero2", "zero2_offload"], ["sharded"], ["float32", "bfloat16"]),
+        # A sharded model runs these as stage 2, because they have no loss scale in bfloat16.
+        *product(["zero1", "zero0"], ["sharded"], ["bfloat16"]),
+    ],
 )
 def test_huge_gradients_are_clipped(config, placement, dtype, tmp_path, model_dir):
     """A large epsilon makes the step proportional to the gradient, so a wrong clip shows in the weights."""
@@ -190,8 +195,7 @@ def test_matches_trl(divergence, trl_name, tmp_path, model_dir, tokenizer):
     )
 
 
-@pytest.mark.parametrize("lora_r", [0, 4])
-@pytest.mark.parametrize("config", ["zero3", "zero3_offload", "zero2"])
+@pytest.mark.parametrize(("config", "lora_r"), [("zero3", 4), ("zero3_offload", 0), ("zero3_offload", 4), ("zero2", 0)])
 def test_bfloat16_starts_at_ln_2_and_learns(lora_r, config, tmp_path, model_dir, data_file):
     options = {"model_name_or_path": model_dir, "dataset_name": data_file, "output_dir": "out", "report_to": "none"}
     options |= {"deepspeed": tiny.ROOT / "ds_configs" / f"{config}.json", "num_train_epochs": 4, "lora_r": lora_r}

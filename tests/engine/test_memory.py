@@ -26,7 +26,7 @@ LORA, FULL = Footprint(trainable=42_000_000, **LLAMA_8B), Footprint(trainable=8_
 
 
 def plan_for(free_gib, **settings):
-    return MemoryPlan.fit(MemorySettings(**settings), "cuda", LORA, free_gib * GIB, 4.7e6, 32 * 8192 + 3 * 8192)
+    return MemoryPlan.fit(MemorySettings(**settings), "cuda", LORA, free_gib * GIB, (4.7e6, 32 * 8192 + 3 * 8192))
 
 
 def test_checkpointing_only_as_far_as_needed():

@@ -20,10 +20,10 @@ def dense_attention(query, key, value, pack, scale, window, softcap=None):
     distance = positions[:, None] - positions
     visible = (group[:, None] == group) & (in_prompt | (segment[:, None] == segment)) & (distance >= 0)
     key, value = (states.double().repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-    scores = query.double() @ key.mT * scale
-    scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
-    scores = scores.masked_fill(~visible | (distance >= (window or 10**9)), -torch.inf)
-    return (scores.softmax(-1) @ value).transpose(1, 2)
+    logits = query.double() @ key.mT * scale
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    logits = logits.masked_fill(~visible | (distance >= (window or 10**9)), -torch.inf)
+    return (logits.softmax(-1) @ value).transpose(1, 2)
 
 
 def assert_matches_dense(kernel, device, dtype, tolerance, window, softcap=None, longest=24, ids=None, dim=64):

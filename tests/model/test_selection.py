@@ -114,7 +114,7 @@ def test_a_wrong_kernel_is_dropped(kernel, function, change, said, monkeypatch, 
 
 @pytest.mark.gpu
 def test_lora_goes_last_where_adding_to_zeros_rounds_differently(monkeypatch, warnings_logged):
-    spoil(monkeypatch, torch.Tensor, "addmm_", lambda product: product * 1.004)
+    spoil(monkeypatch, torch.Tensor, "addmm_", lambda result: result * 1.004)
     assert choose("lora-first").failed == {"lora-first"}
     assert "an adapter at zero" in warnings_logged[0]
 

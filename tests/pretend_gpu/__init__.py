@@ -32,12 +32,12 @@ def library():
     target = _BUILD / f"device-{digest[:12]}.so"
     if not target.exists():
         _BUILD.mkdir(parents=True, exist_ok=True)
-        draft = target.with_suffix(f".{os.getpid()}")
+        staged = target.with_suffix(f".{os.getpid()}")
         headers = [f"-I{torch}/include", f"-I{torch}/include/torch/csrc/api/include"]
         libraries = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
         compiler = ["g++", "-std=c++20", "-O1", "-w", "-shared", "-fPIC"]
-        subprocess.run([*compiler, _SOURCE, *headers, *libraries, "-o", draft], check=True)
-        draft.replace(target)
+        subprocess.run([*compiler, _SOURCE, *headers, *libraries, "-o", staged], check=True)
+        staged.replace(target)
     return target
 
 

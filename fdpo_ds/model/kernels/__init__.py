@@ -7,7 +7,7 @@ from fdpo_ds.model.settings import ATTENTION_KERNELS, KERNELS, PACKING
 
 @dataclass(frozen=True)
 class Kernels:
-    """The pieces of the fast path that a model uses: PACKING, and names from KERNELS. None at all is the plain path."""
+    """The pieces of the fast path that a model uses: PACKING, and names from KERNELS. The plain path has none."""
 
     passed: frozenset[str] = frozenset()
     failed: frozenset[str] = frozenset()
@@ -26,7 +26,7 @@ class Kernels:
         return [name for name in KERNELS if name in self and (name not in ATTENTION_KERNELS or name == self.attention)]
 
     def avoids_what_failed_in(self, other: "Kernels") -> bool:
-        """A policy and its reference must take one path, or their rounding errors would not cancel."""
+        """Whether nothing that runs here failed there. Otherwise two models' rounding errors would not cancel."""
         return other.failed.isdisjoint([*self.names, *self.passed & {PACKING}])
 
     @property

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Variable-length FlashAttention with soft-capped scores, as Gemma 2 has them, which torch's own kernel lacks.
+"""Variable-length FlashAttention with soft-capped logits, as Gemma 2 has them, which torch's own kernel lacks.
 
 Tensors are [tokens, heads, dim]. Within a segment the mask is causal and aligned at the bottom right. Key blocks
 start at multiples of their size, so a query's result does not depend on the other queries.
@@ -27,18 +27,18 @@ def _tile(start, rows, count, head, HEADS: tl.constexpr, DIM: tl.constexpr, PADD
 
 
 @triton.jit
-def _scores(queries, keys, positions, columns, key_count, window, SCALE: tl.constexpr, CAP: tl.constexpr):
-    """The capped scores, and which are visible. `positions` are the queries' places among the keys."""
-    products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+def _logits(queries, keys, positions, columns, key_count, window, SCALE: tl.constexpr, CAP: tl.constexpr):
+    """The capped logits, and which are visible. `positions` are the queries' places among the keys."""
+    dots = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     age = positions[:, None] - columns[None, :]
     visible = (age >= 0) & (age < window) & (positions[:, None] < key_count)
-    return CAP * (2 * tl.sigmoid(products * (2 * SCALE / CAP)) - 1), visible
+    return CAP * (2 * tl.sigmoid(dots * (2 * SCALE / CAP)) - 1), visible
 
 
 @triton.jit
-def _score_gradients(scores, weights, upstream, values, deltas, SCALE: tl.constexpr, CAP: tl.constexpr):
+def _logit_gradients(logits, weights, upstream, values, deltas, SCALE: tl.constexpr, CAP: tl.constexpr):
     grad_weights = tl.dot(upstream, tl.trans(values), input_precision="ieee")
-    return (weights * (grad_weights - deltas[:, None]) * (1 - scores * scores / (CAP * CAP)) * SCALE).to(values.dtype)
+    return (weights * (grad_weights - deltas[:, None]) * (1 - logits * logits / (CAP * CAP)) * SCALE).to(values.dtype)
 
 
 @triton.jit
@@ -54,7 +54,7 @@ def _capped_attention(
     rows, lead = first + tl.arange(0, BLOCK), key_count - query_count
     at, exists = _tile(query_start, rows, query_count, head, HEADS, DIM, PADDED_DIM)
     queries = tl.load(query + at, exists, other=0.0)
-    # No capped score is lower, and a finite start spares the case of a block with nothing visible.
+    # No capped logit is lower, and a finite start spares the case of a block with nothing visible.
     highest = tl.full((BLOCK,), -CAP, tl.float32)
     sums, mixed = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK, PADDED_DIM), tl.float32)
     oldest = tl.maximum(first + lead - window + 1, 0) // BLOCK * BLOCK
@@ -62,9 +62,9 @@ def _capped_attention(
         columns = start + tl.arange(0, BLOCK)
         key_at, key_exists = _tile(key_start, columns, key_count, head * KEY_HEADS // HEADS, KEY_HEADS, DIM, PADDED_DIM)
         keys, values = tl.load(key + key_at, key_exists, other=0.0), tl.load(value + key_at, key_exists, other=0.0)
-        scores, visible = _scores(queries, keys, rows + lead, columns, key_count, window, SCALE, CAP)
-        new_highest = tl.maximum(highest, tl.max(tl.where(visible, scores, -CAP), 1))
-        weights, fading = tl.where(visible, tl.exp(scores - new_highest[:, None]), 0.0), tl.exp(highest - new_highest)
+        logits, visible = _logits(queries, keys, rows + lead, columns, key_count, window, SCALE, CAP)
+        new_highest = tl.maximum(highest, tl.max(tl.where(visible, logits, -CAP), 1))
+        weights, fading = tl.where(visible, tl.exp(logits - new_highest[:, None]), 0.0), tl.exp(highest - new_highest)
         sums = sums * fading + tl.sum(weights, 1)
         mixed = mixed * fading[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
         highest = new_highest
@@ -97,10 +97,10 @@ def _capped_query_gradient(
         columns = start + tl.arange(0, BLOCK)
         key_at, key_exists = _tile(key_start, columns, key_count, head * KEY_HEADS // HEADS, KEY_HEADS, DIM, PADDED_DIM)
         keys, values = tl.load(key + key_at, key_exists, other=0.0), tl.load(value + key_at, key_exists, other=0.0)
-        scores, visible = _scores(queries, keys, rows + lead, columns, key_count, window, SCALE, CAP)
-        weights = tl.where(visible, tl.exp(scores - own_log_sums[:, None]), 0.0)
-        grad_scores = _score_gradients(scores, weights, upstream, values, own_deltas, SCALE, CAP)
-        gradient += tl.dot(grad_scores, keys, input_precision="ieee")
+        logits, visible = _logits(queries, keys, rows + lead, columns, key_count, window, SCALE, CAP)
+        weights = tl.where(visible, tl.exp(logits - own_log_sums[:, None]), 0.0)
+        grad_logits = _logit_gradients(logits, weights, upstream, values, own_deltas, SCALE, CAP)
+        gradient += tl.dot(grad_logits, keys, input_precision="ieee")
     tl.store(grad_query + at, gradient.to(queries.dtype), exists)
 
 
@@ -127,11 +127,11 @@ def _capped_key_value_gradients(
             queries, upstream = tl.load(query + at, exists, other=0.0), tl.load(grad_output + at, exists, other=0.0)
             own_log_sums = tl.load(log_sums + (query_start + rows) * HEADS + head, rows < query_count, other=0.0)
             own_deltas = tl.load(deltas + (query_start + rows) * HEADS + head, rows < query_count, other=0.0)
-            scores, visible = _scores(queries, keys, rows + lead, columns, key_count, window, SCALE, CAP)
-            weights = tl.where(visible, tl.exp(scores - own_log_sums[:, None]), 0.0)
+            logits, visible = _logits(queries, keys, rows + lead, columns, key_count, window, SCALE, CAP)
+            weights = tl.where(visible, tl.exp(logits - own_log_sums[:, None]), 0.0)
             grad_values += tl.dot(tl.trans(weights.to(values.dtype)), upstream, input_precision="ieee")
-            grad_scores = _score_gradients(scores, weights, upstream, values, own_deltas, SCALE, CAP)
-            grad_keys += tl.dot(tl.trans(grad_scores), queries, input_precision="ieee")
+            grad_logits = _logit_gradients(logits, weights, upstream, values, own_deltas, SCALE, CAP)
+            grad_keys += tl.dot(tl.trans(grad_logits), queries, input_precision="ieee")
     tl.store(grad_key + key_at, grad_keys.to(keys.dtype), key_exists)
     tl.store(grad_value + key_at, grad_values.to(values.dtype), key_exists)
 

@@ -120,7 +120,7 @@ def _adapted_swiglu(
         value_up_tile = _load(value_up, columns, ranks, WIDTH, RANK, RANK)
         gates = _adapted(gate, gate_narrow, gate_up_tile, gate_scale, rows, columns, tokens, WIDTH)
         values = _adapted(value, value_narrow, value_up_tile, value_scale, rows, columns, tokens, WIDTH)
-        # Rounded where Liger rounds, so that an adapter at zero gives the reference model's very bits.
+        # Rounded where Liger rounds, so that an adapter at zero gives exactly the reference model's result.
         tile = ((gates * tl.sigmoid(gates)).to(dtype).to(tl.float32) * values).to(dtype)
         _store(hidden, tile, rows, columns, tokens, WIDTH)
         down_tile = _load(next_down, ranks, columns, RANK, WIDTH, WIDTH)
