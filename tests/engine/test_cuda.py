@@ -29,7 +29,9 @@ RECORDS = [{"prompt": f"the {word}:", "chosen": " cat sat.", "rejected": " ran f
 
 
 @pytest.fixture
-def common(model_dir, tmp_path):
+def common(tmp_path):
+    # Triton's interpreter takes its time by the layer. test_a_run_is_the_plain_loop has two.
+    model_dir = tiny.save_model(tmp_path / "one_layer", num_hidden_layers=1)
     data = tiny.write_jsonl(tmp_path / "short.jsonl", RECORDS)
     settings = {"model_name_or_path": model_dir, "dataset_name": data, "output_dir": "out", "report_to": "none"}
     return settings | {"learning_rate": 3e-3, "beta": 0.1, "max_steps": 2, "max_tokens_per_pack": 24}
@@ -78,7 +80,7 @@ def test_the_readmes_command_uses_the_fused_kernels_and_downloads_nothing(placem
     assert (facts()["weight_placement"], facts()["dtype"]) == (placement, "bfloat16")
     assert set(facts()["kernels"].split()) - {"flash-attn", "torch-varlen"} == FUSED != set(facts()["kernels"].split())
     first, last = tiny.read_jsonl("out/metrics.jsonl")
-    expected = plain.logps(tiny.model(), plain.tokenize(tokenizer, RECORDS))[:, 0].mean().item()
+    expected = plain.logps(tiny.model(num_hidden_layers=1), plain.tokenize(tokenizer, RECORDS))[:, 0].mean().item()
     assert first["logps/chosen"] == pytest.approx(expected, abs=0.2)
     assert last["loss"] < first["loss"] == pytest.approx(math.log(2), abs=1e-4)
 
@@ -112,7 +114,7 @@ def test_a_killed_run_with_dropout_ends_bit_for_bit_the_same(common):
 
 def test_four_bit_weights(common, tmp_path, tokenizer):
     pytest.importorskip("bitsandbytes")
-    base = tiny.save_model(tmp_path / "base", hidden_size=64, intermediate_size=128)
+    base = tiny.save_model(tmp_path / "base", hidden_size=64, intermediate_size=128, num_hidden_layers=1)
     fdpo(
         "train", load_in_4bit=True, dtype="float32", dataset_test_split="train", **common | {"model_name_or_path": base}
     )
