@@ -152,7 +152,3 @@ def score_both(
     own = ScoringPass(policy, *shared, title="Model")
     scored, splits = on_one_path(ScoringPass(reference, *shared, own.plan), lambda failed: own.run(failed)[""])
     return scored.logps, splits[""].logps
-
-
-def reference_pass(files, splits, file, settings, cache_dir, title="Reference"):  # type: ignore[no-untyped-def]
-    return ScoringPass(files, splits, file, settings, cache_dir, title=title).run()
