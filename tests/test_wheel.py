@@ -16,10 +16,15 @@ from tests import tiny
 from tests.commands.test_cli import shell
 
 
+def _left_out(folder, names):
+    """The checkout's own runs/ holds outputs, but fdpo_ds/runs/ is a package."""
+    outputs = ["runs", "mlruns", "build"] if Path(folder) == tiny.ROOT else []
+    return shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", *outputs)(folder, names)
+
+
 def test_the_wheel_runs_the_demo_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
-    left_out = shutil.ignore_patterns(".*", "runs", "mlruns", "build", "*.egg-info", "__pycache__")
-    source = shutil.copytree(tiny.ROOT, tmp_path / "source", symlinks=True, ignore=left_out)
+    source = shutil.copytree(tiny.ROOT, tmp_path / "source", symlinks=True, ignore=_left_out)
     # By way of a source archive, as an index would serve it.
     shell(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", source)
     (wheel,) = Path("dist").glob("*.whl")
