@@ -8,7 +8,7 @@ from typing import Any
 from filelock import FileLock
 
 from fdpo_ds.common.errors import UserError
-from fdpo_ds.common.storage import atomically
+from fdpo_ds.common.storage import write_atomically
 
 FIXED_DATE = date(2024, 7, 26)
 """For text that belongs to no run, as in Llama's templates. Changing it would change which prompts are held out."""
@@ -34,8 +34,7 @@ def cache_date(cache_dir: Path) -> date:
     file = cache_dir / "pairs" / "date.txt"
     with FileLock(file.with_suffix(".lock")):
         if not file.exists():
-            with atomically(file) as draft:
-                draft.write_text(f"{date.today()}\n")
+            write_atomically(file, f"{date.today()}\n")
     try:
         return date.fromisoformat(file.read_text().strip())
     except ValueError:

@@ -138,13 +138,8 @@ class AlpacaEval(Benchmark):
         outcome.files["model_outputs.json"] = json.dumps(rows, indent=2)
         if judgments:
             wins = np.array([judgment.value for judgment in judgments], float) - 1
-            gaps = np.array(
-                [
-                    np.nan if output is None else len(row.output) - len(output)
-                    for row, output in zip(baseline, outputs, strict=True)
-                ],
-                float,
-            )
+            lengths = np.array([np.nan if output is None else len(output) for output in outputs], float)
+            gaps = [len(row.output) for row in baseline] - lengths
             controlled = self._control.win_rate(wins, gaps) if self._control else None
             outcome.metrics = (
                 _win_rates(wins[~np.isnan(wins)]) | outcome.metrics | {"length_controlled_winrate": controlled}

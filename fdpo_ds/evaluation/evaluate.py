@@ -7,7 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from fdpo_ds.common.errors import UserError
-from fdpo_ds.common.storage import atomically, file_name, hash_values, unused_path
+from fdpo_ds.common.storage import file_name, hash_values, unused_path, write_atomically
 from fdpo_ds.evaluation.answers import Answerer
 from fdpo_ds.evaluation.benchmark import Benchmark, Outcome
 from fdpo_ds.evaluation.candidates import Candidate, find_candidates
@@ -38,12 +38,8 @@ def run_benchmark(settings: EvalSettings) -> list[Table]:
     benchmark: Benchmark = resolve_name(settings.implementation)(settings, candidates, answerer, judge)
     prompt_counts = benchmark.prepare()
     if judge:
-        log.info(
-            "Judge: %s on %s, at most %s calls.",
-            judge.name,
-            judge.place,
-            f"{settings.calls_per_prompt * sum(prompt_counts):,}",
-        )
+        calls = settings.calls_per_prompt * sum(prompt_counts)
+        log.info("Judge: %s on %s, at most %s calls.", judge.name, judge.place, f"{calls:,}")
     elif candidates:
         log.info("No --judge was named, so nothing is judged.")
     if settings.dry_run:
@@ -116,24 +112,21 @@ def _write(folder: Path, files: dict[str, str]) -> None:
             file.rename(aside / file.name)
         log.info("Moved other outputs to %s.", aside)
     for name, text in files.items():
-        with atomically(folder / name) as draft:
-            draft.write_text(text)
+        write_atomically(folder / name, text)
 
 
 def _store_in_run(candidate: Candidate, result: Result, to_mlflow: bool) -> None:
-    if candidate.run is None:
+    if (run := candidate.run) is None:
         return
     try:
-        result.file_under(candidate.run)
+        result.file_under(run)
     except OSError as error:
-        log.warning(
-            "Cannot write to %s (%s), so its reports will lack this result.", candidate.run.path, error.strerror
-        )
+        log.warning("Cannot write to %s (%s), so its reports will lack this result.", run.path, error.strerror)
         return
     if to_mlflow and candidate.record and candidate.record.mlflow_run_id:
         from fdpo_ds.runs.mlflow_mirror import send_results
 
-        send_results(candidate.run, candidate.step)
+        send_results(run, candidate.step)
 
 
 def _series(done: list[tuple[Candidate, Result]]) -> list[result_tables.Series]:

@@ -40,11 +40,8 @@ class LengthControl:
         if difficulty.keys() != set(range(instructions)):
             raise UserError(f"{file} must have each index from 0 to {instructions - 1}. Use the original file.")
         features = [(np.tanh(row.std_delta_len), row.instruction_difficulty, row.not_gamed_baseline) for row in rows]
-        return cls(
-            np.array([difficulty[index] for index in range(instructions)]),
-            np.array(features),
-            np.array([row.preference for row in rows], float),
-        )
+        difficulties = np.array([difficulty[index] for index in range(instructions)])
+        return cls(difficulties, np.array(features), np.array([row.preference for row in rows], float))
 
     def win_rate(self, wins: np.ndarray, length_gaps: np.ndarray) -> float:
         """The predicted win rate at equal lengths.

@@ -73,13 +73,8 @@ def group_runs(runs: list[Run]) -> list[Group]:
     repeats: Counter[Any] = Counter()
     for run in runs:
         label = ", ".join([run.settings["divergence"], *(f"{name}={run.settings.get(name)}" for name in names)])
-        key = (
-            label,
-            tuple(step["step"] for step in run.steps),
-            tuple(snapshot.step for snapshot in run.snapshots),
-            experiment(run.identity),
-            *(getattr(run.record.measured, fact) for fact in _MUST_MATCH),
-        )
+        progress = tuple(step["step"] for step in run.steps), tuple(snapshot.step for snapshot in run.snapshots)
+        key = label, progress, experiment(run.identity), *(getattr(run.record.measured, fact) for fact in _MUST_MATCH)
         # A second run with the same seed is not a new sample, and would make the interval look tighter than it is.
         seeds = tuple(run.settings.get(name) for name in sorted(_SEEDS))
         repeats[key, seeds] += 1
@@ -91,8 +86,8 @@ def group_runs(runs: list[Run]) -> list[Group]:
 
 
 def cautions(runs: list[Run]) -> list[str]:
-    notes = [f"{run.name} has failed. {run.failure}" for run in runs if run.failure]
-    notes += [f"{run.name} {warning}" for run in runs if not run.failure and (warning := _health_warning(run))]
+    notes = [f"{run.name} has failed. {run.record.failure}" for run in runs if run.record.failure]
+    notes += [f"{run.name} {warning}" for run in runs if not run.record.failure and (warning := _health_warning(run))]
     for fact, what in _MUST_MATCH.items():
         sides: dict[Any, list[str]] = {}
         for run in runs:
@@ -112,13 +107,9 @@ def cautions(runs: list[Run]) -> list[str]:
 
 def _health_warning(run: Run) -> str | None:
     # The first release did not log this metric, but it can be computed from the snapshots.
-    falls = {
-        one.step: {
-            "displacement/train/logratios/chosen_per_token": one.chosen.sum() / one.columns["chosen_tokens"].sum()
-        }
-        for one in run.snapshots
-        if "chosen_tokens" in one.columns
-    }
+    name = "displacement/train/logratios/chosen_per_token"
+    counted = [one for one in run.snapshots if "chosen_tokens" in one.columns]
+    falls = {one.step: {name: one.chosen.sum() / one.columns["chosen_tokens"].sum()} for one in counted}
     return health.verdict([falls.get(int(step["step"]), {}) | step for step in run.steps])
 
 

@@ -1,6 +1,5 @@
 """Writes one self-contained page about one run or several, with its figures as PNG and PDF."""
 
-import logging
 from base64 import b64encode
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +7,13 @@ from pathlib import Path
 import jinja2
 
 from fdpo_ds.common.errors import UserError
-from fdpo_ds.common.storage import atomically
+from fdpo_ds.common.storage import write_atomically
 from fdpo_ds.objective.divergences import generator_formula
 from fdpo_ds.reports import comparison, figures, plotting, result_figures, result_tables
 from fdpo_ds.reports.files import PAGE, is_report
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.results import Result
 from fdpo_ds.runs.run import Run
-
-log = logging.getLogger(__name__)
 
 _OF_SNAPSHOTS = {
     "figure3_histograms": figures.histograms,
@@ -61,8 +58,7 @@ def write_report(runs: list[Run], folder: Path, others: Sequence[Result] = ()) -
         settings=comparison.settings_table(runs),
         pictures={name: b64encode(file.read_bytes()).decode() for name, file in pictures.items()},
     )
-    with atomically(folder / PAGE) as draft:
-        draft.write_text(page, encoding="utf-8")
+    write_atomically(folder / PAGE, page)
     return folder / PAGE
 
 

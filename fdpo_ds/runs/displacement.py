@@ -41,11 +41,8 @@ class Snapshot:
 
 def summary(chosen: np.ndarray, argmin: float | None) -> dict[str, float]:
     """Statistics of the chosen responses' log-ratios. `argmin` is where the generator has its minimum, if anywhere."""
-    values = {
-        "mean": chosen.mean(dtype=np.float64),
-        "min": chosen.min(),
-        "share_below_0": (chosen < -NOISE_NATS).mean(),
-    }
+    share_below_0 = (chosen < -NOISE_NATS).mean()
+    values = {"mean": chosen.mean(dtype=np.float64), "min": chosen.min(), "share_below_0": share_below_0}
     values |= dict(zip(_QUANTILES, np.quantile(chosen, list(_QUANTILES.values())), strict=True))
     if argmin:
         values["share_below_argmin"] = (chosen < math.log(argmin) - NOISE_NATS).mean()

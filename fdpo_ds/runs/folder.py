@@ -52,9 +52,8 @@ class RunFolder:
         # The finished runs before it may have been moved away.
         existing = (cls(path) for path in sorted(Path().glob(f"{stem}*")) if re.fullmatch(rf"{stem}(-\d+)?", str(path)))
         numbered = (cls(Path(stem if n == 1 else f"{stem}-{n}")) for n in count(1))
-        return next(
-            run for run in chain((run for run in existing if run.has_checkpoint), numbered) if not run.is_finished
-        )
+        resumable = (run for run in existing if run.has_checkpoint)
+        return next(run for run in chain(resumable, numbered) if not run.is_finished)
 
     @property
     def exists(self) -> bool:
@@ -87,9 +86,8 @@ class RunFolder:
         return model.resolve().name.removeprefix("epoch-")
 
     def saved_epochs(self) -> list[int]:
-        return sorted(
-            int(found[1]) for path in self.path.iterdir() if (found := re.fullmatch(r"epoch-(\d+)", path.name))
-        )
+        matches = (re.fullmatch(r"epoch-(\d+)", path.name) for path in self.path.iterdir())
+        return sorted(int(found[1]) for found in matches if found)
 
     def snapshots(self, role: str) -> Path:
         return self.logratios if role == "train" else self.logratios / role

@@ -139,12 +139,9 @@ class Mirror(Observer):
     def _push_record(self, record: Record) -> None:
         """A param cannot change, so each keeps its first value. run.json has the latest."""
         settings, facts = record.settings, record.facts
+        versions = {f"version.{package}": number for package, number in record.versions.items()}
         # The setting world_size is only for dry runs. The real number is the fact of that name.
-        values = (
-            settings
-            | {"world_size": None}
-            | {f"version.{package}": number for package, number in record.versions.items()}
-        )
+        values = settings | {"world_size": None} | versions
         values = {name: value for name, value in values.items() if value not in (None, "auto", [], {})} | facts
         flat = {
             name: ",".join(map(str, value)) if isinstance(value, list) else str(value) for name, value in values.items()
@@ -154,22 +151,16 @@ class Mirror(Observer):
         )
         self._params |= flat.keys()
         if facts and not self._has_inputs:
-            splits = {
-                "train": settings["dataset_train_split"],
-                "validation": settings["dataset_test_split"] or "validation",
-            }
-            inputs = [
-                _input(role, settings["dataset_name"], split, facts)
-                for role, split in splits.items()
-                if f"{role}_pairs" in facts
-            ]
-            self._client.log_inputs(self._id, inputs)
+            roles = [role for role in ("train", "validation") if record.data_fingerprint(role)]
+            self._client.log_inputs(self._id, [_input(role, record) for role in roles])
             self._has_inputs = True
 
 
-def _input(role: str, names: list[str], split: str, facts: dict[str, Any]) -> Any:
+def _input(role: str, record: Record) -> Any:
+    names, digest = record.settings["dataset_name"], record.facts[f"{role}_fingerprint"][:8]
+    split = record.settings["dataset_train_split" if role == "train" else "dataset_test_split"] or "validation"
     source = CodeDatasetSource({"dataset": ", ".join(names), "split": split}).to_json()
-    dataset = Dataset(f"{short_name(*names)}: {short_name(split)}", facts[f"{role}_fingerprint"][:8], "code", source)
+    dataset = Dataset(f"{short_name(*names)}: {short_name(split)}", digest, "code", source)
     return DatasetInput(dataset, [InputTag("mlflow.data.context", role)])
 
 

@@ -187,8 +187,6 @@ def _runs_named(client: Any, name: str) -> list[Any]:
         run = client.get_run(name)
         return [run, *client.search_runs([run.info.experiment_id], f"tags.`{_PARENT_TAG}` = '{name}'")]
     experiment = client.get_experiment_by_name(name) or (client.get_experiment(name) if name.isdigit() else None)
-    return (
-        client.search_runs([experiment.experiment_id], max_results=50_000, order_by=["start_time"])
-        if experiment
-        else []
-    )
+    if experiment is None:
+        return []
+    return client.search_runs([experiment.experiment_id], max_results=50_000, order_by=["start_time"])

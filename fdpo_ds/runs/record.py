@@ -76,6 +76,7 @@ class Record(_Strict):
     rows: dict[str, str] = {}
     template_dates: dict[str, Any] | None = None
     failure: str | None = None
+    """Why the run could not go on, if its weights or gradients were not finite."""
 
     @model_validator(mode="after")
     def _migrate_track_pairs(self) -> Self:

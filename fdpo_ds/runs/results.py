@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
-from fdpo_ds.common.storage import atomically, file_name, hash_values, read_stored
+from fdpo_ds.common.storage import file_name, hash_values, read_stored, write_atomically
 from fdpo_ds.runs.folder import RunFolder
 
 RESULT_VERSION = 1
@@ -73,8 +73,7 @@ class Result(BaseModel):
     def file_under(self, run: RunFolder) -> None:
         file, text = run.result_file(self.step, self.key), as_text(self.model_dump())
         if not file.exists() or file.read_bytes() != text.encode():
-            with atomically(file) as draft:
-                draft.write_text(text)
+            write_atomically(file, text)
 
     def named_metrics(self) -> dict[str, float]:
         """The metrics under their MLflow names, which include the protocol so that each protocol has its own curve."""

@@ -25,8 +25,6 @@ class Run:
     most_displaced: list[dict[str, Any]]
     most_displaced_in_steps: list[dict[str, Any]]
     evaluations: list[Result]
-    failure: str | None
-    """Why the run could not go on, if its weights or gradients were not finite."""
 
     @property
     def last_step(self) -> int:
@@ -47,7 +45,6 @@ class Run:
                 read_lines(folder.most_displaced, DisplacedLine),
                 read_lines(folder.most_displaced_in_steps, DisplacedLine),
                 list(map(Result.read, folder.result_files())),
-                record.failure,
             )
         except (OSError, DamagedError) as error:
             problem = first_line(error).rstrip(". ")

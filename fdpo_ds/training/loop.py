@@ -90,18 +90,15 @@ class Loop:
         self.engine.save(target, self.job.tokenizer, card)
 
     def _batches(self) -> Iterator[np.ndarray]:
-        settings = self.job.settings
+        settings, pairs = self.job.settings, self.data.pairs
         for epoch in count():
-            yield from epoch_batches(
-                self.data.pairs, settings.global_batch_size, settings.seed, epoch, settings.group_by_prompt
-            )
+            yield from epoch_batches(pairs, settings.global_batch_size, settings.seed, epoch, settings.group_by_prompt)
 
     def _take_step(self, batch: ScoredPairs) -> None:
         world, progress = self.engine.world, self.progress
         # Seeded by the step, so that a resumed run draws the same dropout with no generator state to save.
-        torch.manual_seed(
-            np.random.SeedSequence([self.job.settings.seed, progress.step, world.rank]).generate_state(1)[0]
-        )
+        seeds = np.random.SeedSequence([self.job.settings.seed, progress.step, world.rank])
+        torch.manual_seed(seeds.generate_state(1)[0])
         metrics = self.engine.train_step(batch.pairs, batch.logps)
         seconds = time.perf_counter() - self._started
         progress.step += 1

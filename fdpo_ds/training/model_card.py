@@ -1,5 +1,7 @@
 """The README.md that goes with a trained model."""
 
+from textwrap import indent
+
 import yaml
 
 from fdpo_ds.common.schema import Effect
@@ -9,30 +11,24 @@ from fdpo_ds.training.settings import TrainSettings
 
 def model_card(record: Record, base_model: str, is_adapter: bool, verdict: str | None) -> str:
     """`verdict` is what `health.verdict` makes of the run."""
-    facts = record.facts
+    facts = record.measured
     names = {*TrainSettings.names_with(Effect.CONTENT), *record.identity}
     recipe = {name: value for name, value in record.settings.items() if name in names and value not in (None, [], {})}
-    header = {
-        "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["fdpo_ds", "dpo"],
-    }
+    library = "peft" if is_adapter else "transformers"
+    header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["fdpo_ds", "dpo"]}
     # The hub refuses a card whose base model is not one of its names.
     header |= {} if base_model.startswith("/") else {"base_model": base_model}
+    is_chat = facts.train_prompt_format == "chat"
     usage = (
-        "Prompt it through its chat template."
-        if facts["train_prompt_format"] == "chat"
-        else "It was trained on plain text, with no chat template."
+        "Prompt it with its chat template." if is_chat else "It was trained on plain text, with no chat template."
     )
     # Indented, not fenced, so that no value can end the block.
-    recipe_text = "".join(
-        f"    {line}\n" for line in yaml.safe_dump(recipe | {"dtype": facts["dtype"]}, sort_keys=False).splitlines()
-    )
+    recipe_text = indent(yaml.safe_dump(recipe | {"dtype": facts.dtype}, sort_keys=False), "    ", lambda _: True)
     versions = ", ".join(f"{package} {number}" for package, number in record.versions.items())
     warning = f"**This run {verdict}**\n\n" if verdict else ""
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# Trained with f-divergence DPO\n\n{warning}"
-        f"{facts['total_steps']:,} steps on {facts['train_pairs']:,} preference pairs. {usage}\n\n"
+        f"{facts.total_steps:,} steps on {facts.train_pairs:,} preference pairs. {usage}\n\n"
         f"## Recipe\n\nSave this as a file, and pass it to `fdpo train --config`.\n\n"
         f"{recipe_text}\nVersions: {versions}.\n"
     )

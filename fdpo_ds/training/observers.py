@@ -45,12 +45,10 @@ class ProgressBar(Observer):
         self._bar.update(step - self._bar.n)
 
     def on_evaluation(self, step: int, metrics: Metrics) -> None:
-        accuracy, displaced = (
-            _shown(metrics[f"eval_{name}"], ".0%") for name in ("rewards/accuracies", "displacement/share")
-        )
+        accuracy, displaced = metrics["eval_rewards/accuracies"], metrics["eval_displacement/share"]
         tqdm.write(
-            f"Step {step}: validation loss {_shown(metrics['eval_loss'])}, accuracy {accuracy}, "
-            f"chosen responses displaced {displaced}."
+            f"Step {step}: validation loss {_shown(metrics['eval_loss'])}, accuracy {_shown(accuracy, '.0%')}, "
+            f"chosen responses displaced {_shown(displaced, '.0%')}."
         )
 
     def on_end(self) -> None:

@@ -98,9 +98,8 @@ def _new_record(folder: RunFolder, job: Job, identity: dict[str, Any]) -> tuple[
     values = {"format": RECORD_VERSION, "identity": identity, "facts": {}, "mlflow_run_id": None}
     values["given"] = sorted(job.settings.given())
     values = earlier.model_dump(exclude_unset=True) if earlier and continues else values
-    versions = {"fdpo_ds": __version__, "python": platform.python_version()} | {
-        name: version(name) for name in _PACKAGES
-    }
+    versions = {"fdpo_ds": __version__, "python": platform.python_version()}
+    versions |= {name: version(name) for name in _PACKAGES}
     values |= {"settings": job.settings.model_dump(mode="json"), "versions": versions, "rows": job.row_hashes()}
     values |= {"template_dates": job.dates and job.dates.model_dump(mode="json"), "working_dir": str(Path.cwd())}
     return Record.model_validate(values | {"failure": None}), continues
