@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fdpo_ds.common.cluster import LocalRanks
 from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.local_ranks import LocalRanks
 from fdpo_ds.doctor.settings import DoctorSettings
 from fdpo_ds.model.packages import TESTED_VERSIONS, installed_version
 from fdpo_ds.version import __version__

@@ -34,7 +34,6 @@ def merge(settings: MergeSettings) -> None:
         model.save_pretrained(staged)
         save_tokenizer(tokenizer, model, staged)
         if (card := files.adapter / "README.md").exists():
-            staged.joinpath(card.name).write_bytes(
-                card.read_bytes().replace(b"library_name: peft", b"library_name: transformers")
-            )
+            text = card.read_bytes().replace(b"library_name: peft", b"library_name: transformers")
+            (staged / card.name).write_bytes(text)
     log.info("Wrote %s.", settings.output_dir)

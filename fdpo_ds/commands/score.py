@@ -3,7 +3,7 @@
 import logging
 
 from fdpo_ds.commands.settings import ScoreSettings
-from fdpo_ds.common.cluster import StopSignal
+from fdpo_ds.common.stopping import StopSignal
 from fdpo_ds.common.storage import atomically
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,8 @@ def score(settings: ScoreSettings) -> None:
     files = find_model(settings.model_name_or_path or "", settings)
     data = load_usable_pairs(settings, settings.dataset_train_split, files.load_tokenizer())
     log.info("Data: %s.", data.counts.describe())
-    scored = ScoringPass(files, {"all": data.pairs}, file, settings.only(EngineSettings), settings.cache_dir).run()[
-        "all"
-    ]
+    scoring = ScoringPass(files, {"all": data.pairs}, file, settings.only(EngineSettings), settings.cache_dir)
+    scored = scoring.run()["all"]
     if world.rank == 0:
         with atomically(settings.output) as staged:
             pq.write_table(pa.table(scored.columns(), metadata={"fdpo_ds.format": "scores/1"}), staged)

@@ -19,7 +19,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fdpo_ds.common import libraries
-from fdpo_ds.common.cluster import Stopped, StopSignal
+from fdpo_ds.common.stopping import Stopped, StopSignal
 from fdpo_ds.doctor import speed, workloads
 from fdpo_ds.engine.shutdown import leave_together
 from fdpo_ds.engine.world import World

@@ -80,10 +80,8 @@ class PreferenceEngine:
         It yields after each round of a few packs, so that the caller can save what is done.
         """
         self._begin(pairs, dropout=False)
-        world, size = self.world, self.placement.footprint
-        budget = memory.scoring_budget(
-            self.settings, world.device.type, size, world.free_memory(), self.kernels.is_packed
-        )
+        world, size, is_packed = self.world, self.placement.footprint, self.kernels.is_packed
+        budget = memory.scoring_budget(self.settings, world.device.type, size, world.free_memory(), is_packed)
         is_hidden = not progress or world.rank > 0
         with tqdm(desc=progress, total=len(pairs), unit=" pairs", disable=is_hidden, leave=False) as bar:
             for positions in scoring_rounds(pairs, world.size, budget):

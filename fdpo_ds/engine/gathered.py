@@ -35,9 +35,8 @@ class Gathered(Placement):
         device = setup.world.device
         groups = self._trainable_by_decay()
         self._groups = list(groups.values())
-        masters = _Masters(
-            [torch.cat([p.detach().to(device).float().flatten() for p in group]) for group in self._groups]
-        )
+        flattened = ([parameter.detach().to(device).float().flatten() for parameter in group] for group in self._groups)
+        masters = _Masters([torch.cat(parts) for parts in flattened])
         self._gradients = [torch.zeros_like(flat) for flat in masters.parameters()]
         self._working = [torch.empty_like(flat, dtype=scorer.dtype) for flat in self._gradients]
         for group, working in zip(self._groups, self._working, strict=True):

@@ -91,9 +91,8 @@ def _rounded(tokens: float, device_type: str) -> int:
 def scoring_budget(settings: MemorySettings, device_type: str, size: Footprint, free: int, is_packed: bool) -> int:
     """Without a backward pass only one layer's activations are alive, generously counted here in float32."""
     per_token = 4 * (3 * size.widest + 12 * size.hidden + (0 if is_packed else 6 * size.vocabulary))
-    return settings.max_tokens_per_pack or _rounded(
-        (_USABLE_SHARE * free - _head_bytes(device_type)) / per_token, device_type
-    )
+    room = _USABLE_SHARE * free - _head_bytes(device_type)
+    return settings.max_tokens_per_pack or _rounded(room / per_token, device_type)
 
 
 def saved_bytes(forward: Callable[[], Tensor]) -> tuple[Tensor, int]:

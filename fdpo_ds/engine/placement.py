@@ -115,9 +115,8 @@ class Placement(ABC):
                 # transformers' "constant" would ignore the warm-up.
                 kind = {"constant": "constant_with_warmup"}.get(settings.lr_scheduler_type, settings.lr_scheduler_type)
                 schedule = get_scheduler(kind, optimizer, warmup_steps(settings, total_steps), total_steps)
-        self.deepspeed = deepspeed.initialize(model=module, optimizer=optimizer, lr_scheduler=schedule, config=config)[
-            0
-        ]
+        engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, lr_scheduler=schedule, config=config)
+        self.deepspeed = engine
         if groups:
             zero.make_room_for_huge_gradients(self.deepspeed)
 

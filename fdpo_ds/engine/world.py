@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-from fdpo_ds.common.cluster import Stopped, StopSignal
 from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.stopping import Stopped, StopSignal
 from fdpo_ds.engine import zero
 from fdpo_ds.model.devices import dtype_on, free_memory
 
@@ -37,9 +37,8 @@ class World:
         accelerator.set_device(local_rank)
         zero.skip_compiling()
         if not dist.is_initialized() and "RANK" not in os.environ:
-            dist.init_process_group(
-                accelerator.communication_backend_name(), store=dist.HashStore(), rank=0, world_size=1
-            )
+            backend = accelerator.communication_backend_name()
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         # Ranks wait in a collective while rank 0 hashes or writes a whole model, which can take over 10 minutes.
         deepspeed.init_distributed(verbose=False, timeout=timedelta(minutes=int(os.getenv("DEEPSPEED_TIMEOUT", "120"))))
         return cls(dist.get_rank(), dist.get_world_size(), device)

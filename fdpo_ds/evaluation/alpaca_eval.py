@@ -141,13 +141,10 @@ class AlpacaEval(Benchmark):
             lengths = np.array([np.nan if output is None else len(output) for output in outputs], float)
             gaps = [len(row.output) for row in baseline] - lengths
             controlled = self._control.win_rate(wins, gaps) if self._control else None
-            outcome.metrics = (
-                _win_rates(wins[~np.isnan(wins)]) | outcome.metrics | {"length_controlled_winrate": controlled}
-            )
-            rows = [
-                _annotation(baseline[i], output, name, outcome.protocol["judge"], judgments[i])
-                for i, output in answered
-            ]
+            outcome.metrics = _win_rates(wins[~np.isnan(wins)]) | outcome.metrics
+            outcome.metrics["length_controlled_winrate"] = controlled
+            judge_name = outcome.protocol["judge"]
+            rows = [_annotation(baseline[i], output, name, judge_name, judgments[i]) for i, output in answered]
             outcome.files["annotations.json"] = json.dumps(rows, indent=2)
         return outcome
 

@@ -133,6 +133,5 @@ def _series(done: list[tuple[Candidate, Result]]) -> list[result_tables.Series]:
     """Runs that differ only by seed share a row of the tables."""
     runs = {path: Run.read(path) for path in dict.fromkeys(one.run.path for one, _ in done if one.run)}
     labels = {run: group.label for group in group_runs(list(runs.values())) for run in group.runs}
-    return result_tables.in_series(
-        (labels[runs[one.run.path]] if one.run else one.name, result) for one, result in done
-    )
+    labelled = [(labels[runs[one.run.path]] if one.run else one.name, result) for one, result in done]
+    return result_tables.in_series(labelled)

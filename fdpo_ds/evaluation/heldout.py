@@ -65,9 +65,8 @@ class HeldOut:
         dates = None
         if candidate.run:
             # Held-out prompts are formatted on the training date, whichever split they come from.
-            dates = run_dates(
-                settings, settings.validation_size, None, candidate.tokenizer, candidate.record, candidate.run
-            )
+            size = settings.validation_size
+            dates = run_dates(settings, size, None, candidate.tokenizer, candidate.record, candidate.run)
         day = dates.train if dates else settings.chat_template_date or FIXED_DATE
         settings = settings.model_copy(update={"chat_template_date": day})
         if candidate.run or settings.validation_size:

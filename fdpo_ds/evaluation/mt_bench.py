@@ -99,9 +99,8 @@ class MtBench(Benchmark):
         yield from self._recorded
         for name, answers in self._answers.items():
             turns = [answers[one.question_id] for one in self._questions]
-            yield self._judged(
-                Outcome(Candidate(name, name)), [(recorded_answer(a), recorded_answer(b)) for a, b in turns]
-            )
+            recorded = [(recorded_answer(first), recorded_answer(second)) for first, second in turns]
+            yield self._judged(Outcome(Candidate(name, name)), recorded)
         yield from map(self._converse, self.candidates)
 
     def _converse(self, candidate: Candidate) -> Outcome:

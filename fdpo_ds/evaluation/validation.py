@@ -156,9 +156,8 @@ class Validation(Benchmark):
         outcome.judgments = judgments = self.judge.compare(cases, verdict_format)
         # [prompts, 2]: the chance that the candidate's answer wins when it is read first, and when it is read second.
         chances = np.abs(np.array([judgment.value for judgment in judgments], float).reshape(-1, 2) - [0, 1])
-        outcome.metrics = (
-            _win_rate(chances) | outcome.metrics | {"opponent_avg_length": np.mean(list(map(len, others)))}
-        )
+        outcome.metrics = _win_rate(chances) | outcome.metrics
+        outcome.metrics["opponent_avg_length"] = np.mean(list(map(len, others)))
         outcome.files["judgments.jsonl"] = json_lines(
             row
             | {"opponent_answer": other, "failure": as_a.failure or as_b.failure}
@@ -177,9 +176,8 @@ class Validation(Benchmark):
         return [reply.text for reply in self._answers(opponent, match.data, settings)]
 
     def _case(self, comparison: Comparison, first: str, second: str) -> Case:
-        prompt = filled(
-            [turn("user", self._template)], prompt=_readable(comparison), response_a=first, response_b=second
-        )
+        template = [turn("user", self._template)]
+        prompt = filled(template, prompt=_readable(comparison), response_a=first, response_b=second)
         return Case(comparison.prompt, (first, second), prompt, comparison.template_arguments)
 
 

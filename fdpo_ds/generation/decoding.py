@@ -113,9 +113,8 @@ def _fitting_batch(model: Any, length: int, is_packed: bool) -> int:
     width = (getattr(config, "num_key_value_heads", None) or heads) * head_dim
     per_token = 2 * size.layers * width + (0 if is_packed else 4 * size.widest)
     per_completion = (length + _GROWTH_TOKENS) * per_token * model.dtype.itemsize + 32 * size.vocabulary
-    return int(
-        np.clip(_CACHE_SHARE * free_memory(model.device) // per_completion, 1, _LARGEST_BATCH[model.device.type])
-    )
+    fitting = _CACHE_SHARE * free_memory(model.device) // per_completion
+    return int(np.clip(fitting, 1, _LARGEST_BATCH[model.device.type]))
 
 
 @dataclass(frozen=True)

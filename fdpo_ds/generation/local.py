@@ -47,9 +47,8 @@ class LocalModel(Responder):
         self.name, self.tokenizer = name, tokenizer
         self._renderer, self._template_arguments = Renderer(tokenizer, day), template_arguments or {}
         config = AutoConfig.from_pretrained(files.base, trust_remote_code=files.settings.trust_remote_code)
-        self._context = (
-            context_limit(config) or getattr(config.get_text_config(), "max_position_embeddings", 0) or 2**31
-        )
+        trained_length = getattr(config.get_text_config(), "max_position_embeddings", 0)
+        self._context = context_limit(config) or trained_length or 2**31
         has_own = (files.base / "generation_config.json").exists()
         stated = (GenerationConfig.from_pretrained(files.base) if has_own else config.get_text_config()).eos_token_id
         dtype, ends = dtype_on(visible_devices()[0], settings.dtype), set(end_tokens(stated, tokenizer))
@@ -84,9 +83,8 @@ class LocalModel(Responder):
             request = requests[completion.index]
             shown = [token for token in completion.tokens if token not in self._skipped]
             text = self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
-            reply = Reply(
-                text, not completion.has_stopped, dict(zip(request.labels, completion.watched_logps, strict=True))
-            )
+            label_logps = dict(zip(request.labels, completion.watched_logps, strict=True))
+            reply = Reply(text, not completion.has_stopped, label_logps)
             self.store.add(request, reply)
             yield request, reply
 
@@ -100,6 +98,5 @@ class LocalModel(Responder):
 
     def _spellings(self, label: str) -> list[int]:
         """A label's token with and without a leading space. SentencePiece omits it only after a line break."""
-        return list(
-            {self.tokenizer(start + label, add_special_tokens=False).input_ids[-1] for start in ("", " ", "\n")}
-        )
+        spellings = (start + label for start in ("", " ", "\n"))
+        return list({self.tokenizer(text, add_special_tokens=False).input_ids[-1] for text in spellings})

@@ -34,9 +34,8 @@ class ChatJudge(Judge):
         if verdict_format.may_ask_for_reasons and self._settings.judge_max_tokens != 1:
             # Stored one-token replies still count, if they show that this prompt is answered with a bare label.
             stored = [reply for request in requests for reply in self._responder.store.replies(request)]
-            return self._judge(
-                requests, read_verdict, try_brief=False, asks_for_label=start_with_verdicts(stored, labels)
-            )
+            asks_for_label = start_with_verdicts(stored, labels)
+            return self._judge(requests, read_verdict, try_brief=False, asks_for_label=asks_for_label)
         return self._judge(requests, read_verdict)
 
     def rate(self, cases: Sequence[Case]) -> list[Judgment]:

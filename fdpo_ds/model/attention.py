@@ -72,9 +72,8 @@ def packed_attention(
 
         output = capped_attention((query, key, value), segments[:2], segments[2:], scale, sliding_window, softcap)
     else:
-        parts = zip(
-            query.split(pack.query_lengths), key.split(pack.key_lengths), value.split(pack.key_lengths), strict=True
-        )
+        keys, values = key.split(pack.key_lengths), value.split(pack.key_lengths)
+        parts = zip(query.split(pack.query_lengths), keys, values, strict=True)
         # Soft-capping materializes the attention logits, which grow quadratically, so they are recomputed.
         segment = _one_segment if softcap is None else partial(checkpoint, _one_segment, use_reentrant=False)
         output = torch.cat([segment(*part, scale, sliding_window, softcap) for part in parts])

@@ -100,9 +100,8 @@ class ModelFiles:
 
 def find_model(name: str, settings: ModelSettings | None = None, with_weights: bool = True) -> ModelFiles:
     settings = settings or ModelSettings()
-    download = partial(
-        _folder, small_files=_SMALL_FILES + ["*.py"] * settings.trust_remote_code, with_weights=with_weights
-    )
+    small_files = _SMALL_FILES + ["*.py"] * settings.trust_remote_code
+    download = partial(_folder, small_files=small_files, with_weights=with_weights)
     folder = download(name)
     adapter = None
     if (folder / "adapter_config.json").exists():

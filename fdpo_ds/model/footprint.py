@@ -37,9 +37,7 @@ class Footprint:
         layers = decoder_layers(model)
         hidden = causal_lm(model).get_input_embeddings().embedding_dim
         linear = [module for layer in layers[-1:] for name, module in layer.named_modules() if "lora_" not in name]
-        widths = [
-            module.out_features if isinstance(module, nn.Linear) else getattr(module, "nf", 0) for module in linear
-        ]
+        widths = [one.out_features if isinstance(one, nn.Linear) else getattr(one, "nf", 0) for one in linear]
         expert_width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 0
         widths.append((getattr(config, "num_experts_per_tok", None) or 0) * (2 * expert_width + 2 * hidden))
         return cls(

@@ -22,9 +22,8 @@ class FusedHead(nn.Module):
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The float32 log-prob of each target, from [tokens, hidden] states."""
-        return _TokenLogps.apply(
-            hidden.to(self.weight.dtype), self.weight, self.bias, targets, self, torch.is_grad_enabled()
-        )
+        hidden = hidden.to(self.weight.dtype)
+        return _TokenLogps.apply(hidden, self.weight, self.bias, targets, self, torch.is_grad_enabled())
 
     def chunks(self, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
         # The chunks are equal, because a matmul of very few rows may take a kernel that rounds differently.

@@ -32,9 +32,8 @@ def load_model(
     if files.load_in_4bit:
         options |= {"quantization_config": _four_bit(dtype), "device_map": {"": device or "cpu"}}
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            files.base, config=_config(files), output_loading_info=True, **options
-        )
+        options |= {"config": _config(files), "output_loading_info": True}
+        model, report = AutoModelForCausalLM.from_pretrained(files.base, **options)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise files.failure("weights", error) from None
     if missing := sorted(report["missing_keys"]):
@@ -123,9 +122,8 @@ def _targets(model: Any, targets: list[str]) -> list[str] | str | None:
         return None
     if _ALL_LINEAR not in targets:
         return targets
-    is_dense_text = model.config.get_text_config() is model.config and all(
-        whole_ndim(weight) < 3 for weight in model.parameters()
-    )
+    has_experts = any(whole_ndim(weight) >= 3 for weight in model.parameters())
+    is_dense_text = model.config.get_text_config() is model.config and not has_experts
     if targets == [_ALL_LINEAR] and is_dense_text:
         return _ALL_LINEAR
     left_out = _unadaptable(model)

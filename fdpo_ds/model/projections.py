@@ -224,7 +224,5 @@ def projection_overrides(block: nn.Module, kernels: Kernels, waiting: Waiting) -
     overrides = [override for child in block.children() for override in projection_overrides(child, kernels, waiting)]
     groups = [[alone.pop(name) for name in names] for names in _SIBLINGS if alone.keys() >= set(names)]
     for modules in groups + [[module] for module in alone.values()]:
-        overrides += [
-            (module, "forward", partial(_sibling_forward, module, modules, kernels, waiting)) for module in modules
-        ]
+        overrides += [(one, "forward", partial(_sibling_forward, one, modules, kernels, waiting)) for one in modules]
     return overrides

@@ -45,9 +45,8 @@ def _takes_flash_attention(shapes: Shapes) -> bool:
 
 
 def _attention(name: str, serves: Callable[[Shapes], Any], *packages: str) -> Piece:
-    return Piece(
-        lambda shapes: _takes_flash_attention(shapes) and serves(shapes), partial(probes.attention, name), packages
-    )
+    probe = partial(probes.attention, name)
+    return Piece(lambda shapes: _takes_flash_attention(shapes) and serves(shapes), probe, packages)
 
 
 _LIGER = ("triton", "liger-kernel")

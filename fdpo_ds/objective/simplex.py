@@ -63,9 +63,8 @@ class SimplexProblem:
                 return self._with_rest_outside(np.exp(masses), is_seen, 1 - np.exp(masses).sum())
             # With all ratios at 1 / q(seen) the masses sum to 1, so the shift lies within the rewards' range of that.
             level = self.beta * self._slope(1 / self.reference[is_seen].sum())
-            shift = _root(
-                lambda shift: logsumexp(log_masses(shift)), level - self.rewards.max(), level - self.rewards.min()
-            )
+            lowest, highest = level - self.rewards.max(), level - self.rewards.min()
+            shift = _root(lambda shift: logsumexp(log_masses(shift)), lowest, highest)
             return self._with_rest_outside(np.exp(log_masses(shift)), is_seen, 0)
 
     def _mask(self, in_sample: Sequence[int] | None) -> np.ndarray:

@@ -106,9 +106,8 @@ class Generator:
         if slope is not None and slope[0] == slope[1]:
             if slope[0] == -math.inf:
                 return Verdict(True, "f′(t) → −∞ as t → 0⁺ (Corollary 1).")
-            return Verdict(
-                False, f"f′(t) → {slope[0]:.6g}, not −∞, as t → 0⁺, so the optimum may drop responses (Corollary 1)."
-            )
+            reason = f"f′(t) → {slope[0]:.6g}, not −∞, as t → 0⁺, so the optimum may drop responses (Corollary 1)."
+            return Verdict(False, reason)
         at_zero = _limit(self.f, 0)
         if at_zero is not None and at_zero[0] == math.inf:
             return Verdict(True, "f(t) → ∞ as t → 0⁺ (Theorem 1).")
@@ -163,9 +162,8 @@ class Generator:
         if self.argmin >= 1:
             return Verdict(True, f"f is lowest at t = {self.argmin:.5g} ≥ 1. That is necessary, not sufficient.")
         where = f"at t = {self.argmin:.5g} < 1" if self.argmin else "as t → 0⁺"
-        return Verdict(
-            False, f"f is lowest {where}, so responses in the data can lose probability to those outside (Lemma 2)."
-        )
+        reason = f"f is lowest {where}, so responses in the data can lose probability to those outside (Lemma 2)."
+        return Verdict(False, reason)
 
     def _first_move(self, direction: int) -> float | None:
         """The t nearest to 1 where f′ is seen to rise (+1) or to fall (−1)."""
@@ -185,9 +183,8 @@ class Generator:
     def monotone_score(self) -> Verdict:
         """Whether the link never falls as r grows. Since s(r) = f′(e^r), this holds exactly when f is convex."""
         if (fall := self._first_move(-1)) is not None:
-            return Verdict(
-                False, f"The link falls near r = {math.log(fall):.2g}, so it can rank a pair against its log-ratios."
-            )
+            reason = f"The link falls near r = {math.log(fall):.2g}, so it can rank a pair against its log-ratios."
+            return Verdict(False, reason)
         return Verdict(True, "The link never falls, because f is convex.") if self.convex.value else self.convex
 
     @cached_property

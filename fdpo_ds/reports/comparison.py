@@ -80,9 +80,8 @@ def group_runs(runs: list[Run]) -> list[Group]:
         repeats[key, seeds] += 1
         members.setdefault((*key, repeats[key, seeds]), []).append(run)
     uses = Counter(label for label, *_ in members)
-    return [
-        Group(label if uses[label] == 1 else f"{label} ({own[0].name})", own) for (label, *_), own in members.items()
-    ]
+    labelled = ((label, own) for (label, *_), own in members.items())
+    return [Group(label if uses[label] == 1 else f"{label} ({own[0].name})", own) for label, own in labelled]
 
 
 def cautions(runs: list[Run]) -> list[str]:

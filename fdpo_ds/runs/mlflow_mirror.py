@@ -131,9 +131,8 @@ class Mirror(Observer):
         for first in range(0, len(steps), _STEPS_A_REQUEST):
             batch = steps[first : first + _STEPS_A_REQUEST]
             values = [(name, value, step["step"]) for step in batch for name, value in step.items() if name != "step"]
-            self._client.log_batch(
-                self._id, [Metric(name, value, now, step) for name, value, step in values if value is not None]
-            )
+            metrics = [Metric(name, value, now, step) for name, value, step in values if value is not None]
+            self._client.log_batch(self._id, metrics)
             self._sent_step = batch[-1]["step"]
 
     def _push_record(self, record: Record) -> None:
@@ -143,12 +142,9 @@ class Mirror(Observer):
         # The setting world_size is only for dry runs. The real number is the fact of that name.
         values = settings | {"world_size": None} | versions
         values = {name: value for name, value in values.items() if value not in (None, "auto", [], {})} | facts
-        flat = {
-            name: ",".join(map(str, value)) if isinstance(value, list) else str(value) for name, value in values.items()
-        }
-        self._client.log_batch(
-            self._id, params=[Param(name, flat[name]) for name in flat.keys() - self._params - _NOT_PARAMS]
-        )
+        flat = {name: ",".join(map(str, own)) if isinstance(own, list) else str(own) for name, own in values.items()}
+        new = flat.keys() - self._params - _NOT_PARAMS
+        self._client.log_batch(self._id, params=[Param(name, flat[name]) for name in new])
         self._params |= flat.keys()
         if facts and not self._has_inputs:
             roles = [role for role in ("train", "validation") if record.data_fingerprint(role)]

@@ -33,9 +33,8 @@ def estimate_memory(job: Job, hardware: AssumedHardware) -> Estimate:
     plan, size, file, ranks = job.plan(hardware), Footprint.of(job.meta), job.file, hardware.size
     dtype, gathers, is_padded = plan.dtype, plan.gathers, not plan.kernels.is_packed
 
-    weights = size.weights * dtype.itemsize - plan.is_quantized * size.decoder_weights * (
-        dtype.itemsize - _FOUR_BIT_BYTES
-    )
+    saved_by_quantizing = plan.is_quantized * size.decoder_weights * (dtype.itemsize - _FOUR_BIT_BYTES)
+    weights = size.weights * dtype.itemsize - saved_by_quantizing
     if not gathers and file.stage == 3:
         # Beside its shard, a rank holds the layers that DeepSpeed keeps gathered for reuse.
         live = min(size.weights, file.get("zero_optimization.stage3_max_live_parameters", 1e9)) * dtype.itemsize

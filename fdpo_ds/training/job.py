@@ -54,12 +54,9 @@ class Job:
 
     @property
     def total_steps(self) -> int:
-        settings = self.settings
-        return (
-            settings.max_steps
-            if settings.max_steps > 0
-            else math.ceil(settings.num_train_epochs * self.steps_per_epoch)
-        )
+        if self.settings.max_steps > 0:
+            return self.settings.max_steps
+        return math.ceil(self.settings.num_train_epochs * self.steps_per_epoch)
 
     @property
     def pairs_after_ches_filter(self) -> int:
@@ -100,11 +97,8 @@ class Job:
         for role, data in self.data.items():
             counts = data.counts
             own: dict[str, Any] = {"pairs": counts.kept, "cut": len(counts.cut), "skipped": len(counts.skipped)}
-            own |= {
-                "layout": counts.layout,
-                "prompt_format": counts.prompt_format,
-                "fingerprint": data.pairs.fingerprint(),
-            }
+            own |= {"layout": counts.layout, "prompt_format": counts.prompt_format}
+            own["fingerprint"] = data.pairs.fingerprint()
             facts |= {f"{role}_{name}": value for name, value in own.items()}
         return facts
 
@@ -162,19 +156,16 @@ def prepare_job(
 
 
 def _describe(settings: TrainSettings, is_adapter: bool) -> str:
-    terms = [
-        f"{settings.divergence}" + f" with α = {settings.f_alpha_divergence_coef:g}" * (settings.divergence == "alpha")
-    ]
-    terms += [f"β = {settings.beta:g}"]
+    alpha = f" with α = {settings.f_alpha_divergence_coef:g}" if settings.divergence == "alpha" else ""
+    terms = [f"{settings.divergence}{alpha}", f"β = {settings.beta:g}"]
     terms += [f"{name} {value:g}" for name in ("label_smoothing", "nll_weight") if (value := getattr(settings, name))]
     terms += [f"learning rate {settings.learning_rate:g} ({settings.lr_scheduler_type})"]
     model = f"{settings.model_name_or_path}" + " in 4 bits" * settings.load_in_4bit
     if is_adapter:
         trained = f"the LoRA adapter {model}, of rank {settings.lora_r}"
     elif settings.lora_r:
-        layers = ", ".join(
-            [*settings.lora_target_modules, *(f"all of {name}" for name in settings.lora_modules_to_save)]
-        )
+        whole = [f"all of {name}" for name in settings.lora_modules_to_save]
+        layers = ", ".join([*settings.lora_target_modules, *whole])
         trained = f"a new LoRA adapter of rank {settings.lora_r} ({layers}) on {model}"
     else:
         trained = f"all weights of {model}"

@@ -19,9 +19,7 @@ def model_card(record: Record, base_model: str, is_adapter: bool, verdict: str |
     # The hub refuses a card whose base model is not one of its names.
     header |= {} if base_model.startswith("/") else {"base_model": base_model}
     is_chat = facts.train_prompt_format == "chat"
-    usage = (
-        "Prompt it with its chat template." if is_chat else "It was trained on plain text, with no chat template."
-    )
+    usage = "Prompt it through its chat template." if is_chat else "It was trained on plain text, with no template."
     # Indented, not fenced, so that no value can end the block.
     recipe_text = indent(yaml.safe_dump(recipe | {"dtype": facts.dtype}, sort_keys=False), "    ", lambda _: True)
     versions = ", ".join(f"{package} {number}" for package, number in record.versions.items())

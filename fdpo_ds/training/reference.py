@@ -10,8 +10,8 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
-from fdpo_ds.common.cluster import Stopped
 from fdpo_ds.common.errors import UserError
+from fdpo_ds.common.stopping import Stopped
 from fdpo_ds.common.storage import hash_values
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.checks import check_lengths

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from fdpo_ds.common.cluster import StopSignal
+from fdpo_ds.common.stopping import StopSignal
 from fdpo_ds.common.storage import atomically
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.engine import PreferenceEngine
