@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fdpo_ds.data.pack import build_pack
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.model.attention import packed_attention
-from fdpo_ds.model.families import FAMILIES, causal_lm, decoder_layers
+from fdpo_ds.model.families import FAMILIES, causal_lm, decoder_layers, is_quantized
 from fdpo_ds.model.projections import MOST_FUSED_RANK
 
 _TOLERANCE = {torch.float32: 0.003, torch.bfloat16: 0.02}
@@ -58,7 +58,8 @@ class Shapes:
         config = causal_lm(model).config.get_text_config()
         hidden, heads = config.hidden_size, config.num_attention_heads
         modules = [module for layer in decoder_layers(model) for module in layer.modules()]
-        adapted = [module for module in modules if isinstance(module, LoraLinear)]
+        # The fused LoRA kernels do not take 4-bit weights, which a meta model has as plain layers.
+        adapted = [module for module in modules if isinstance(module, LoraLinear) and not is_quantized(model)]
         dropouts = [part.p for one in adapted for part in one.lora_dropout.values() if isinstance(part, nn.Dropout)]
         has_llama_blocks = FAMILIES[causal_lm(model).config.model_type].llama_blocks
         return cls(

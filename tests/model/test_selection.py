@@ -9,6 +9,7 @@ import torch
 from fdpo_ds import UserError
 from fdpo_ds.model import attention, selection
 from fdpo_ds.model.kernels import Kernels
+from fdpo_ds.model.probes import Shapes
 from fdpo_ds.model.scorer import numerics
 from fdpo_ds.model.settings import KERNELS, PACKING, ScoringSettings
 from tests import tiny
@@ -56,6 +57,13 @@ def test_the_user_chooses(words, allowed):
     settings = ScoringSettings.parse({"kernels": words})
     assert set(filter(settings.allows, KERNELS)) == allowed
     assert set(filter(settings.avoiding({"liger-norm"}).allows, KERNELS)) == allowed - {"liger-norm"}
+
+
+def test_no_lora_kernel_is_planned_for_four_bit_weights():
+    model = tiny.with_lora(tiny.model())
+    assert Shapes.of(model, CUDA, torch.bfloat16).adapted
+    model.config.quantization_config = {"load_in_4bit": True}
+    assert not Shapes.of(model, CUDA, torch.bfloat16).adapted
 
 
 def test_an_unknown_kernel_is_refused():
