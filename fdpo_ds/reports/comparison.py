@@ -64,24 +64,29 @@ def differing_settings(runs: list[Run]) -> list[str]:
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
-    # How often a run saved, or on what hardware, does not make it another experiment.
-    deciding = _SOURCES.union(*(run.identity for run in runs))
-    names = sorted(deciding.intersection(differing_settings(runs)) - {*_SEEDS, "divergence"})
-    # Two values can mean the same, as track_pairs=all and a sample that covers all pairs do.
-    names = [name for name in names if name in _SOURCES or len({str(run.identity.get(name)) for run in runs}) > 1]
+    """How often a run saved, on what hardware, or from which copy of a file does not make it another experiment."""
     members: dict[Any, list[Run]] = {}
     repeats: Counter[Any] = Counter()
     for run in runs:
-        label = ", ".join([run.settings["divergence"], *(f"{name}={run.settings.get(name)}" for name in names)])
         progress = tuple(step["step"] for step in run.steps), tuple(snapshot.step for snapshot in run.snapshots)
-        key = label, progress, experiment(run.identity), *(getattr(run.record.measured, fact) for fact in _MUST_MATCH)
+        key = progress, experiment(run.record.identity), *(getattr(run.record.measured, fact) for fact in _MUST_MATCH)
         # A second run with the same seed is not a new sample, and would make the interval look tighter than it is.
         seeds = tuple(run.settings.get(name) for name in sorted(_SEEDS))
         repeats[key, seeds] += 1
-        members.setdefault((*key, repeats[key, seeds]), []).append(run)
-    uses = Counter(label for label, *_ in members)
-    labelled = ((label, own) for (label, *_), own in members.items())
-    return [Group(label if uses[label] == 1 else f"{label} ({own[0].name})", own) for label, own in labelled]
+        members.setdefault((key, repeats[key, seeds]), []).append(run)
+    labels = _labels([own[0] for own in members.values()])
+    return list(map(Group, labels, members.values()))
+
+
+def _labels(runs: list[Run]) -> list[str]:
+    """Each run's divergence and the settings that tell it from the others, and its name if those do not."""
+    names = sorted({*differing_settings(runs)} - {*_SEEDS, "divergence"})
+    # Two values can mean the same, as track_pairs=all and a sample that covers all pairs do.
+    names = [
+        name for name in names if name in _SOURCES or len({str(run.record.identity.get(name)) for run in runs}) > 1
+    ]
+    labels = [", ".join([run.settings["divergence"], *(f"{n}={run.settings.get(n)}" for n in names)]) for run in runs]
+    return [label + f" ({run.name})" * (labels.count(label) > 1) for label, run in zip(labels, runs, strict=True)]
 
 
 def cautions(runs: list[Run]) -> list[str]:
@@ -138,7 +143,7 @@ def steps_table(groups: list[Group]) -> Table:
     rows, prefix = [], "displacement/steps/"
     for group in groups:
         ends = [[step for step in run.steps if f"{prefix}pairs" in step][-1:] for run in group.runs]
-        if all(ends) and group.runs[0].record.tracks_sample:
+        if all(ends) and group.runs[0].record.sample_size is not None:
             summaries = [{name.removeprefix(prefix): value for name, value in end.items()} for (end,) in ends]
             rows.append(_summary_row(group, summaries[0]["epoch"], f"{summaries[0]['pairs']:,}", summaries))
     return Table(_SUMMARY_HEADER, rows)

@@ -97,9 +97,9 @@ class Record(_Strict):
         return Facts.model_validate(self.facts)
 
     @property
-    def tracks_sample(self) -> bool:
-        """Whether the snapshots hold only a sample of the training pairs."""
-        return self.identity["track_pairs"] is not None
+    def sample_size(self) -> int | None:
+        """How many training pairs the snapshots hold, or None if they hold all."""
+        return self.identity["track_pairs"]
 
     @property
     def total_steps(self) -> int:

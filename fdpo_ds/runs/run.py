@@ -18,7 +18,6 @@ class Run:
     name: str
     record: Record
     settings: dict[str, Any]
-    identity: dict[str, Any]
     steps: list[dict[str, float]]
     snapshots: list[Snapshot]
     """Of the training pairs, ordered by step."""
@@ -39,7 +38,6 @@ class Run:
                 name or record.settings["run_name"] or path.resolve().name,
                 record,
                 record.settings,
-                record.identity,
                 read_lines(folder.metrics, StepLine),
                 _snapshots(folder, record),
                 read_lines(folder.most_displaced, DisplacedLine),
@@ -54,7 +52,7 @@ class Run:
 
 
 def _snapshots(folder: RunFolder, record: Record) -> list[Snapshot]:
-    by_step, pairs = {}, record.identity["track_pairs"] or record.facts.get("train_pairs")
+    by_step, pairs = {}, record.sample_size or record.facts.get("train_pairs")
     for file in folder.snapshot_files("train"):
         snapshot = Snapshot.read(file)
         if len(snapshot.chosen) != pairs:

@@ -102,6 +102,14 @@ def test_runs_that_cannot_be_compared_or_averaged(study, capsys):
         assert "killed is unfinished: 1 of 9 steps" in text
 
 
+def test_seeds_are_pooled_wherever_their_files_were(study):
+    runs = find_runs([str(study / "runs/dpo1"), str(study / "runs/dpo2")], Path())
+    runs[1].settings.update(chat_template_path="copy.jinja", dataset_name=["moved.jsonl"])
+    assert [(group.label, len(group.runs)) for group in comparison.group_runs(runs)] == [("dpo", 2)]
+    runs[1].record.identity["train data"] = "other"
+    assert "dataset_name=['moved.jsonl']" in comparison.group_runs(runs)[1].label
+
+
 def test_runs_come_back_from_mlflow(study, monkeypatch, tmp_path):
     from mlflow import MlflowClient
 
