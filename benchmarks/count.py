@@ -7,7 +7,7 @@ The times are a model's, not measurements. tests/pretend_gpu/counter.py states i
 
 import argparse
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import checkout  # noqa: F401
@@ -47,7 +47,8 @@ def count(arguments: argparse.Namespace) -> dict[str, Any]:
     selection.probe = lambda *_: None
     engine_module.confirm_kernels = lambda placement, _: placement.scorer.kernels
     workload = WORKLOADS[arguments.workload]
-    workload = workload.with_layers(arguments.layers) if arguments.layers else workload
+    if arguments.layers:
+        workload = replace(workload, shape=workload.shape | {"num_hidden_layers": arguments.layers})
     pairs = workload.pairs(6 * PAIRS_A_STEP)
     lora = LoraSettings(lora_r=arguments.lora_r, lora_dropout=arguments.lora_dropout)
     with GpuCounter(compiles=arguments.compile) as counter:

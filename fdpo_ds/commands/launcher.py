@@ -10,15 +10,8 @@ from deepspeed.launcher import multinode_runner, runner
 
 log = logging.getLogger(__name__)
 
-_PASSED_ON = (
-    "HF_",
-    "HUGGINGFACE_",
-    "TRANSFORMERS_",
-    "FDPO_",
-    "XDG_CACHE_HOME",
-    "DEEPSPEED_TIMEOUT",
-    "TRITON_CACHE_DIR",
-)
+_PREFIXES_PASSED_ON = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "FDPO_")
+_PASSED_ON = (*_PREFIXES_PASSED_ON, "XDG_CACHE_HOME", "DEEPSPEED_TIMEOUT", "TRITON_CACHE_DIR")
 
 
 def launcher(argv: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """Models of real shapes with random weights, and pairs of real lengths with random tokens. Needs no network."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -44,9 +44,6 @@ ULTRAFEEDBACK = Lengths(164, 1.25, 285, 0.95)
 class Workload:
     shape: dict[str, Any]
     lengths: Lengths
-
-    def with_layers(self, count: int) -> "Workload":
-        return replace(self, shape=self.shape | {"num_hidden_layers": count})
 
     def model(self, device: torch.device, dtype: torch.dtype, lora: LoraSettings | None = None) -> Any:
         torch.manual_seed(0)

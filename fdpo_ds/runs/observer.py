@@ -38,4 +38,7 @@ class Observer:
         """A checkpoint is about to be written."""
 
     def on_end(self) -> None:
-        """The steps are over. The final model is saved next, unless `record.failure` says why not."""
+        """The steps are over. The final model is saved next, unless `record.failure` says why not.
+
+        An error in here is only a warning, because it must not cost the model.
+        """

@@ -17,7 +17,6 @@ from fdpo_ds.data.prepare import Prepared
 from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.plan import ExecutionPlan, Hardware, check_quantization, make_plan
-from fdpo_ds.engine.world import World
 from fdpo_ds.model.files import ModelFiles, find_model
 from fdpo_ds.model.loading import meta_model
 from fdpo_ds.objective.lookup import get_divergence
@@ -74,10 +73,6 @@ class Job:
     def reference_pass(self, policy: ExecutionPlan) -> ScoringPass:
         file = self.file.for_scoring(offload=self.reference != self.policy and not self.reference.load_in_4bit)
         return ScoringPass(self.reference, self.splits, file, self.settings, self.settings.cache_dir, policy)
-
-    def score_reference(self) -> None:
-        """Fills the cache for a run that starts later."""
-        self.reference_pass(self.plan(World.join())).run()
 
     def identity(self, dtype: str) -> dict[str, Any]:
         """All that decides the result. Data and models count by their content, so they can be moved."""

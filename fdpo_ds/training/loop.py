@@ -24,7 +24,7 @@ from fdpo_ds.training.checkpoints import Checkpoints, Progress
 from fdpo_ds.training.job import Job
 from fdpo_ds.training.model_card import model_card
 from fdpo_ds.training.reference import ScoredPairs
-from fdpo_ds.training.tracker import Tracker, chosen_per_token
+from fdpo_ds.training.tracker import Tracker, chosen_per_token, dispensable
 
 MOST_NONFINITE_IN_A_ROW = 3
 
@@ -54,9 +54,8 @@ class Loop:
         except health.Diverged as error:
             self._end(failure=str(error))
             raise
-        self._end()
         # Last, because this folder marks the run as finished.
-        self._export(self.folder.final, health.verdict(self.folder.sound_steps()) if self.observers else None)
+        self._export(self.folder.final, verdict=self._end())
 
     def _take_steps(self) -> None:
         try:
@@ -74,16 +73,22 @@ class Loop:
             self._checkpoint()
             raise
 
-    def _end(self, failure: str | None = None) -> None:
-        def tell() -> None:
+    def _end(self, failure: str | None = None) -> str | None:
+        """Tells the observers, and returns the verdict on the run's health."""
+
+        def tell() -> str | None:
             self.tracker.flush()
             if failure:
                 self.record.failure = failure
                 self.folder.write_record(self.record)
             for observer in self.observers:
-                observer.on_end()
+                with dispensable(f"the end of its {type(observer).__name__}"):
+                    observer.on_end()
+            with dispensable("a verdict in the model card"):
+                return health.verdict(self.folder.sound_steps())
+            return None
 
-        self.engine.world.on_rank_0(tell)
+        return self.engine.world.on_rank_0(tell)
 
     def _export(self, target: Path, verdict: str | None = None) -> None:
         card = model_card(self.record, self.job.policy.base_name, hasattr(self.engine.model, "peft_config"), verdict)

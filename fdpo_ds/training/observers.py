@@ -29,6 +29,9 @@ class MetricsFile(Observer):
         with self.folder.metrics.open("a") as file:
             os.fsync(file.fileno())
 
+    def on_end(self) -> None:
+        self.on_save(self.record.total_steps)
+
 
 class ProgressBar(Observer):
     _bar: tqdm | None = None
@@ -84,5 +87,5 @@ class Summary(Observer):
         self._verdict, last = health.verdict(steps), steps[-1] if steps else {}
         values = {name: last.get(f"displacement/train/{name}") for name in ("share_below_0", "mean", "median", "min")}
         if None not in values.values():
-            sample = self.record.identity["track_pairs"]
+            sample = self.record.sample_size
             log.info(_DISPLACEMENT.format(pairs=f"the sample of {sample:,} pairs" if sample else "all pairs", **values))

@@ -47,7 +47,7 @@ class Tracker:
             self._step_logratios.add(step, math.ceil(step / self._job.steps_per_epoch), rows, logratios)
 
     def flush(self) -> None:
-        with _dispensable("the latest steps' log-ratios"):
+        with dispensable("the latest steps' log-ratios"):
             self._step_logratios.flush()
 
     def forget_partial_scores(self, step: int) -> None:
@@ -74,7 +74,7 @@ class Tracker:
                 own |= self._keep_snapshot(role, labels, step, logps)
                 metrics |= {f"displacement/{role}/{name}": value for name, value in own.items()}
         if self._is_writer and (step == job.total_steps or step % job.steps_per_epoch == 0):
-            with _dispensable("a summary of this epoch's steps"):
+            with dispensable("a summary of this epoch's steps"):
                 metrics |= {f"displacement/steps/{name}": value for name, value in self._sum_up_steps(step).items()}
         return metrics
 
@@ -101,14 +101,14 @@ class Tracker:
         chosen, rejected = (logps - split.logps).T.numpy()
         columns = {"row": split.pairs.rows, "chosen_logratio": chosen, "rejected_logratio": rejected}
         snapshot = Snapshot(step, step / self._job.steps_per_epoch, columns | split.columns(logp_prefix="ref_"))
-        with _dispensable("this snapshot"):
+        with dispensable("this snapshot"):
             for label in labels:
                 snapshot.write(self._folder.snapshots(role) / f"{label}.parquet")
             if role == "train":
                 self._keep_lowest(self._folder.most_displaced, {"step": np.full(len(chosen), step)} | snapshot.columns)
         results = summary(chosen, self.argmin)
         if snapshot.ends_epoch:
-            with _dispensable("the count of chosen responses that keep falling"):
+            with dispensable("the count of chosen responses that keep falling"):
                 counts = monotone_counts(self._chosen_by_epoch(role, snapshot))
                 results |= {"down_after_epoch_1": counts[0], "monotone_count": counts[-1]}
                 if counts[0] and len(counts) > 1:
@@ -147,7 +147,7 @@ class Tracker:
 
 
 @contextmanager
-def _dispensable(what: str) -> Iterator[None]:
+def dispensable(what: str) -> Iterator[None]:
     """No side record is worth the model, so a failure in here is only a warning."""
     try:
         yield

@@ -41,7 +41,8 @@ def run_training(settings: TrainSettings, watchers: Sequence[type[Observer]] = (
     """`watchers` observe the run, besides the progress bar, the summary and the metrics file."""
     world = World.join()
     if settings.reference_only:
-        prepare_job(settings, world.size).score_reference()
+        job = prepare_job(settings, world.size)
+        job.reference_pass(job.plan(world)).run()
         return
     if settings.full_determinism:
         torch.use_deterministic_algorithms(True)

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from fdpo_ds import UserError
+from fdpo_ds.runs import health
 from fdpo_ds.runs.observer import Observer
 from fdpo_ds.training.settings import TrainSettings
 from fdpo_ds.training.train import run_training
@@ -44,6 +45,21 @@ def test_an_observer_is_told_what_happens_on_rank_0_alone(common):
     settings = common | {"output_dir": "out", "global_batch_size": 6, "dataset_test_split": "train", "track_pairs": 0}
     steps = [("start", 0, 2), ("step", 1), ("save", 2), ("step", 2), ("evaluation", 2, True)]
     assert on_ranks(2, _events, settings) == [[*steps, ("end", False), ("exit", True)], []]
+
+
+def _with_a_broken_end(settings):
+    class Broken(Observer):
+        def on_end(self):
+            raise OSError("No room.")
+
+    health.verdict = lambda steps: 1 / 0
+    run_training(_parsed(settings), [Broken])
+
+
+def test_no_failure_at_the_end_costs_the_model(common, capsys):
+    on_ranks(2, _with_a_broken_end, common | {"output_dir": "out", "track_pairs": 0})
+    assert Path("out/final/adapter_model.safetensors").exists()
+    assert "goes on without the end of its Broken: No room." in capsys.readouterr().out
 
 
 def _refused(settings):
