@@ -82,9 +82,8 @@ def _labels(runs: list[Run]) -> list[str]:
     """Each run's divergence and the settings that tell it from the others, and its name if those do not."""
     names = sorted({*differing_settings(runs)} - {*_SEEDS, "divergence"})
     # Two values can mean the same, as track_pairs=all and a sample that covers all pairs do.
-    names = [
-        name for name in names if name in _SOURCES or len({str(run.record.identity.get(name)) for run in runs}) > 1
-    ]
+    identities = [run.record.identity for run in runs]
+    names = [name for name in names if name in _SOURCES or len({str(one.get(name)) for one in identities}) > 1]
     labels = [", ".join([run.settings["divergence"], *(f"{n}={run.settings.get(n)}" for n in names)]) for run in runs]
     return [label + f" ({run.name})" * (labels.count(label) > 1) for label, run in zip(labels, runs, strict=True)]
 
