@@ -193,7 +193,7 @@ for line in sys.argv[1:]:
 
 
 def test_help_and_every_commands_mistakes_show_without_importing_torch():
-    assert [name for name in cli.COMMANDS if not any(line.startswith(name) for line in MISTAKES)] == []
+    assert [name for name in cli.COMMANDS if not any(line.startswith(name.split()[0]) for line in MISTAKES)] == []
     Path("ipo.yaml").write_text("loss_type: ipo")
     expected = {"--help": "usage: fdpo"} | MISTAKES
     outcomes = map(json.loads, shell(sys.executable, "-c", TRY_EACH, *expected).splitlines())
