@@ -24,8 +24,10 @@ def add_setting(effect, monkeypatch):
 
 def recorded(settings):
     values, deciding = settings.model_dump(mode="json"), identity.deciding_settings(settings)
-    record = SimpleNamespace(measured=SimpleNamespace(train_fingerprint="", reference_fingerprint=""))
-    return SimpleNamespace(name="run", settings=values, identity=deciding, record=record, steps=[], snapshots=[])
+    record = SimpleNamespace(
+        identity=deciding, measured=SimpleNamespace(train_fingerprint="", reference_fingerprint="")
+    )
+    return SimpleNamespace(name="run", settings=values, record=record, steps=[], snapshots=[])
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
@@ -36,7 +38,7 @@ def recorded(settings):
         (Effect.RESULT, True, True, False, False),
         (Effect.SEED, True, True, True, True),
         # The identity holds a fingerprint of the content in place of its name, so that files can move.
-        (Effect.CONTENT, False, True, False, False),
+        (Effect.CONTENT, False, True, True, False),
         (Effect.EXECUTION, False, False, True, False),
         (Effect.BOOKKEEPING, False, False, True, False),
     ],
