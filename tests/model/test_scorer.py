@@ -164,18 +164,20 @@ def test_the_model_is_left_as_it_was():
 
 def assert_bfloat16_is_as_close_as_the_models_own(model):
     """Against float32, the packed path may be at most twice as far off as plain bfloat16 is."""
+    # Enough responses that the two errors' norms do not differ twofold by chance.
+    ids = tiny.random_ids(20, longest=10)
 
     def outcome(logps):
         return logps.detach(), torch.cat([g.float().flatten() for g in gradients(model, logps).values()])
 
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16().float()
-    truths = outcome(plain.logps(model, IDS))
+    truths = outcome(plain.logps(model, ids))
     for parameter in model.parameters():
         parameter.grad, parameter.data = None, parameter.data.bfloat16()
-    owns = outcome(plain.logps(model, IDS))
+    owns = outcome(plain.logps(model, ids))
     with fast_matmuls(model.device, torch.bfloat16):
-        ours = outcome(scored(scorer_of(model, torch.bfloat16)))
+        ours = outcome(scored(scorer_of(model, torch.bfloat16), ids))
     for truth, own, our in zip(truths, owns, ours, strict=True):
         assert (our - truth).norm() <= 2 * (own - truth).norm()
 
