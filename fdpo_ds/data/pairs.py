@@ -1,13 +1,14 @@
 """Tokenized preference pairs, as flat arrays that can be memory-mapped."""
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from io import BytesIO
 from typing import Any, BinaryIO, Self
 
 import numpy as np
 import xxhash
+from numpy.typing import ArrayLike
 
 from fdpo_ds.common.errors import UserError
 
@@ -29,6 +30,8 @@ class Pairs:
     """Each pair's row in the input, from 0."""
     prompts: np.ndarray
     """A number that identifies each pair's prompt. For pairs made from text it is a hash, comparable across splits."""
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
+    """The numeric columns of the pairs' rows, as float32, with NaN where a row has no number."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -36,7 +39,9 @@ class Pairs:
     def __getitem__(self, index: Any) -> "Pairs":
         """The pairs at a slice or an array of positions. No token is copied."""
         index = [index] if isinstance(index, int) else index
-        return Pairs(self.tokens, self.starts[index], self.lengths[index], self.rows[index], self.prompts[index])
+        starts, lengths = self.starts[index], self.lengths[index]
+        columns = {name: values[index] for name, values in self.columns.items()}
+        return Pairs(self.tokens, starts, lengths, self.rows[index], self.prompts[index], columns)
 
     def ids(self, position: int) -> list[np.ndarray]:
         """The token ids of one pair's prompt, chosen response and rejected response."""
@@ -50,17 +55,23 @@ class Pairs:
         return digest.hexdigest()
 
     @classmethod
-    def from_index(cls, tokens: np.ndarray, index: np.ndarray) -> Self:
-        return cls(tokens, index[:, 2:5], index[:, 5:8], index[:, 0], index[:, 1])
+    def from_index(cls, tokens: np.ndarray, index: np.ndarray, columns: Mapping[str, ArrayLike] | None = None) -> Self:
+        numbers = {name: np.asarray(values, np.float32) for name, values in (columns or {}).items()}
+        for name, values in numbers.items():
+            if values.shape != (len(index),):
+                raise UserError(
+                    f"Column {name!r} has shape {values.shape}, not one number for each of {len(index)} pairs."
+                )
+        return cls(tokens, index[:, 2:5], index[:, 5:8], index[:, 0], index[:, 1], numbers)
 
     @classmethod
-    def from_ids(cls, pairs: Sequence[PairIds]) -> Self:
-        """Pairs from your own token ids. Every token of a response is scored."""
+    def from_ids(cls, pairs: Sequence[PairIds], columns: Mapping[str, ArrayLike] | None = None) -> Self:
+        """Pairs from your own token ids. Every token of a response is scored. A column has a number for each pair."""
         stream = BytesIO()
         writer = PairWriter(stream)
         for row, ids in enumerate(pairs):
             writer.add(row, ids)
-        return cls.from_index(np.frombuffer(stream.getvalue(), np.int32), writer.index())
+        return cls.from_index(np.frombuffer(stream.getvalue(), np.int32), writer.index(), columns)
 
 
 class PairWriter:
