@@ -26,6 +26,7 @@ def data(settings: DataCommandSettings) -> None:
     _print_counts(prepared.counts)
     if len(prepared.pairs):
         _print_lengths(prepared.pairs)
+        _print_columns(prepared.pairs)
         _print_samples(prepared.pairs[: settings.samples], tokenizer)
     if settings.output:
         _write_ids(prepared.pairs, settings.output)
@@ -46,6 +47,19 @@ def _print_lengths(pairs: Pairs) -> None:
     for name, lengths in zip(("prompt", "chosen", "rejected"), pairs.lengths.T, strict=True):
         figures = (lengths.mean(), *np.percentile(lengths, _PERCENTILES))
         print(f"{name:10}" + "".join(f"{figure:8.0f}" for figure in figures))
+
+
+def _print_columns(pairs: Pairs) -> None:
+    if not pairs.columns:
+        return
+    title = "Numeric columns"
+    width = max(len(_shown(name)) for name in (title, *pairs.columns))
+    print(f"\n{title:{width}}" + "".join(f"{name:>12}" for name in ("mean", "lowest", "highest", "missing")))
+    for name, values in pairs.columns.items():
+        finite = values[np.isfinite(values)].astype(float)
+        figures = (finite.mean(), finite.min(), finite.max()) if len(finite) else (np.nan,) * 3
+        shown = "".join(f"{figure:12.4g}" for figure in figures)
+        print(f"{_shown(name):{width}}{shown}{len(values) - len(finite):12,}")
 
 
 def _print_samples(pairs: Pairs, tokenizer: Any) -> None:

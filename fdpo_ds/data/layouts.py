@@ -12,6 +12,7 @@ from typing import Any
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.data.columns import Row, Unusable, chosen_index, column_key, named_columns
 from fdpo_ds.data.messages import Messages, read_messages, read_tools, turn
+from fdpo_ds.data.numeric import as_number
 from fdpo_ds.data.serialized import parsed
 from fdpo_ds.data.settings import LayoutSettings, TokenSettings
 
@@ -66,6 +67,11 @@ class Comparison:
 def known_columns(settings: LayoutSettings) -> set[str]:
     names = [*_PROMPTS, *_SYSTEM, *(name for pair in _RESPONSES for name in pair)]
     return {column_key(name) for name in (*names, *named_columns(settings))}
+
+
+def text_columns(settings: LayoutSettings) -> set[str]:
+    """The columns that a loss never reads, even where their text is a number. A label is not one of them."""
+    return known_columns(settings) - {column_key(settings.label_column)} | set(map(column_key, settings.ignore_columns))
 
 
 def has_prompt_column(record: Any) -> bool:
@@ -267,7 +273,9 @@ def _text(part: Any) -> str:
 
 def _check_nothing_is_ignored(row: Row, prompt: str) -> None:
     for name, value in row.left.items():
-        if row.has(name) and isinstance(value, str | list | Mapping) and _LIKE_A_PROMPT.fullmatch(name):
+        found = isinstance(value, str | list | Mapping) and row.has(name) and _LIKE_A_PROMPT.fullmatch(name)
+        # In a CSV file, the numbers of a column such as weight_per_prompt are text.
+        if found and not (found[1] and as_number(value) is not None):
             parts = value if isinstance(value, list) else [value]
             texts = [part.get("content", part.get("value")) if isinstance(part, Mapping) else part for part in parts]
             if not all(isinstance(text, str) and text.strip() in prompt for text in texts):

@@ -21,8 +21,9 @@ from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import atomically, hash_files, hash_values
 from fdpo_ds.data.columns import TIE, Unusable
 from fdpo_ds.data.dates import cache_date, prints_date
-from fdpo_ds.data.layouts import has_prompt_column, known_columns, read_comparison
+from fdpo_ds.data.layouts import has_prompt_column, known_columns, read_comparison, text_columns
 from fdpo_ds.data.nulls import without_padding
+from fdpo_ds.data.numeric import ColumnWriter
 from fdpo_ds.data.pairs import Pairs, PairWriter
 from fdpo_ds.data.rendering import Renderer, Texts
 from fdpo_ds.data.settings import DataSettings, TokenSettings
@@ -31,9 +32,9 @@ from fdpo_ds.data.tokenize import PairTokenizer
 
 log = logging.getLogger(__name__)
 
-CACHE_VERSION = 4
-"""Raise this whenever a change to the code makes the same rows give different tokens."""
-_CACHED_FILES = ("tokens.bin", "index.npy", "counts.json")
+CACHE_VERSION = 5
+"""Raise this whenever a change to the code makes the same rows give different tokens or numbers."""
+_CACHED_FILES = ("tokens.bin", "index.npy", "counts.json", "columns.npy", "columns.json")
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 2**20
 """Bounds memory: the tokenizer needs about a hundred bytes for each token in a batch."""
@@ -89,10 +90,10 @@ def tokenize_pairs(records: Iterable[Any], tokenizer: Any, **settings: Any) -> P
     rows = ((row, f"Row {row}", record) for row, record in enumerate(without_padding(records)))
     stream = BytesIO()
     options = TokenSettings.parse({"chat_template_date": date.today()} | settings)
-    index, counts = _write_pairs(rows, tokenizer, options, stream)
+    index, columns, counts = _write_pairs(rows, tokenizer, options, stream)
     if counts.cut or counts.skipped:
         log.warning(counts.describe())
-    pairs = Pairs.from_index(np.frombuffer(stream.getvalue(), np.int32), index)
+    pairs = Pairs.from_index(np.frombuffer(stream.getvalue(), np.int32), index, columns)
     return Prepared(pairs, counts).checked("The data", max_skipped_share=1).pairs
 
 
@@ -114,8 +115,10 @@ def load_pairs(settings: DataSettings, split: str, tokenizer: Any, hash_includes
                 draft.mkdir()
                 with (draft / "tokens.bin").open("wb") as stream:
                     rows = source.rows(known_columns(options))
-                    index, counts = _write_pairs(rows, tokenizer, options, stream, hash_includes_date)
+                    index, columns, counts = _write_pairs(rows, tokenizer, options, stream, hash_includes_date)
                 np.save(draft / "index.npy", index)
+                np.save(draft / "columns.npy", np.array(list(columns.values()), np.float32))
+                (draft / "columns.json").write_text(json.dumps(list(columns)))
                 (draft / "counts.json").write_text(json.dumps(asdict(counts)))
                 (draft / "checksum").write_bytes(_checksum(draft))
         return _open_cached(folder)
@@ -124,6 +127,12 @@ def load_pairs(settings: DataSettings, split: str, tokenizer: Any, hash_includes
 def load_usable_pairs(settings: DataSettings, split: str, tokenizer: Any, hash_includes_date: bool = False) -> Prepared:
     name = f"The split {split} of {', '.join(settings.dataset_name)}"
     return load_pairs(settings, split, tokenizer, hash_includes_date).checked(name, settings.max_skipped_share)
+
+
+def find_row(settings: DataSettings, split: str, row: int) -> tuple[str, Any]:
+    """The place and the record of one of a split's rows, for an error message."""
+    source = find_source(settings.dataset_name, split, settings.dataset_config)
+    return next((place, record) for number, place, record in source.rows(known_columns(settings)) if number == row)
 
 
 def _checksum(folder: Path) -> bytes:
@@ -142,15 +151,18 @@ def _open_cached(folder: Path) -> Prepared:
     # An empty file cannot be memory-mapped.
     tokens = np.memmap(folder / "tokens.bin", np.int32, mode="r") if counts.kept else np.zeros(0, np.int32)
     index = np.load(folder / "index.npy", mmap_mode="r")
-    return Prepared(Pairs.from_index(np.asarray(tokens), np.asarray(index)), counts)
+    names = json.loads((folder / "columns.json").read_text())
+    columns = dict(zip(names, np.load(folder / "columns.npy", mmap_mode="r"), strict=True))
+    return Prepared(Pairs.from_index(np.asarray(tokens), np.asarray(index), columns), counts)
 
 
 def _write_pairs(
     rows: Rows, tokenizer: Any, settings: TokenSettings, stream: BinaryIO, hash_includes_date: bool = False
-) -> tuple[np.ndarray, RowCounts]:
+) -> tuple[np.ndarray, dict[str, np.ndarray], RowCounts]:
     writer, counts, encoder = PairWriter(stream), RowCounts(), PairTokenizer(tokenizer)
+    numbers = ColumnWriter(left_out=text_columns(settings))
     with tqdm(rows, "Tokenizing", unit=" rows", delay=2, leave=False) as counted:
-        rendered = _render(iter(counted), Renderer(tokenizer, settings.chat_template_date), settings, counts)
+        rendered = _render(iter(counted), Renderer(tokenizer, settings.chat_template_date), settings, counts, numbers)
         for batch in _read_ahead(rendered):
             for (row, texts), whole in zip(batch.items(), encoder.encode(list(batch.values())), strict=True):
                 ids = encoder.cut(whole, settings.max_length)
@@ -162,7 +174,8 @@ def _write_pairs(
                 hashed = texts.prompt if hash_includes_date else texts.undated_prompt
                 writer.add(row, ids, prompt=xxhash.xxh3_64_intdigest(hashed.encode()) >> 1)
     counts.skipped.sort()
-    return writer.index(), counts
+    index = writer.index()
+    return index, numbers.columns(index[:, 0]), counts
 
 
 def _read_ahead(rendered: Iterator[tuple[int, Texts]]) -> Iterator[dict[int, Texts]]:
@@ -184,7 +197,9 @@ def _next_batch(rendered: Iterator[tuple[int, Texts]]) -> dict[int, Texts]:
     return batch
 
 
-def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, counts: RowCounts) -> Iterator[tuple[int, Texts]]:
+def _render(
+    rows: Rows, renderer: Renderer, settings: TokenSettings, counts: RowCounts, numbers: ColumnWriter
+) -> Iterator[tuple[int, Texts]]:
     layouts: dict[str, None] = {}
     count = echoes = 0
     file_has_prompts: dict[str, bool] = {}
@@ -207,6 +222,7 @@ def _render(rows: Rows, renderer: Renderer, settings: TokenSettings, counts: Row
         layouts[comparison.layout] = None
         counts.layout, counts.prompt_format = " and ".join(layouts), prompt_format
         count, echoes = count + 1, echoes + comparison.echoes_prompt
+        numbers.add(row, record)
         yield row, texts
     if echoes > _MOST_ECHOES * count:
         raise UserError(
