@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from fdpo_ds.objective.analysis import analyze_generator as analyze_generator
     from fdpo_ds.objective.divergences import Divergence as Divergence
     from fdpo_ds.objective.loss import fdpo_loss as fdpo_loss
+    from fdpo_ds.objective.pair_logps import PairLogps as PairLogps
+    from fdpo_ds.objective.pair_logps import pair_loss as pair_loss
     from fdpo_ds.objective.simplex import SimplexProblem as SimplexProblem
 
 # These libraries report usage unless told otherwise before they are imported.
@@ -24,12 +26,14 @@ os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 
 _HOMES = {
     "Divergence": "objective.divergences",
+    "PairLogps": "objective.pair_logps",
     "Pairs": "data.pairs",
     "PreferenceEngine": "engine.engine",
     "SimplexProblem": "objective.simplex",
     "UserError": "common.errors",
     "analyze_generator": "objective.analysis",
     "fdpo_loss": "objective.loss",
+    "pair_loss": "objective.pair_logps",
     "sharded_loading": "engine.sharded",
     "tokenize_pairs": "data.prepare",
 }

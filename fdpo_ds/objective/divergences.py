@@ -36,7 +36,7 @@ class CheckedDivergence(Divergence):
     """A divergence whose link is known to match its generator, and to stay finite far from the reference."""
 
 
-def _bounded_expm1(x: Tensor) -> Tensor:
+def bounded_expm1(x: Tensor) -> Tensor:
     """e^x − 1, continued along its tangent past the limit. A clamp would leave a collapsed response no gradient."""
     return x.clamp(max=EXPONENT_LIMIT).expm1() + math.exp(EXPONENT_LIMIT) * (x - EXPONENT_LIMIT).relu()
 
@@ -59,15 +59,15 @@ def _alpha_divergence(alpha: float) -> Divergence:
     if alpha == 1:
         return CheckedDivergence("alpha", generator, lambda r: r)
     rate = alpha - 1
-    return CheckedDivergence("alpha", generator, lambda r: _bounded_expm1(rate * r) / rate, lambda r: rate * r)
+    return CheckedDivergence("alpha", generator, lambda r: bounded_expm1(rate * r) / rate, lambda r: rate * r)
 
 
 def built_in(alpha: float = 0.5) -> dict[str, Divergence]:
     divergences = [
         CheckedDivergence("squaredpo", "log(t)**2/2", _squaredpo, lambda r: -r),
         CheckedDivergence("dpo", "t*log(t)", lambda r: r),
-        CheckedDivergence("chipo", "(t - 1)**2/2 + t*log(t)", lambda r: _bounded_expm1(r) + r, lambda r: r),
-        CheckedDivergence("forward_kl", "-log(t)", lambda r: -_bounded_expm1(-r), lambda r: -r),
+        CheckedDivergence("chipo", "(t - 1)**2/2 + t*log(t)", lambda r: bounded_expm1(r) + r, lambda r: r),
+        CheckedDivergence("forward_kl", "-log(t)", lambda r: -bounded_expm1(-r), lambda r: -r),
         CheckedDivergence("js", "t*log(t) - (t + 1)*log((t + 1)/2)", _js),
         _alpha_divergence(alpha),
     ]

@@ -1,22 +1,26 @@
 """The metrics that are logged for a batch of pairs. A name that TRL also logs has the same meaning as in TRL."""
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from fdpo_ds.objective.divergences import EXPONENT_LIMIT, NOISE_NATS
-from fdpo_ds.objective.loss import Objective
+from fdpo_ds.objective.loss import Objective, Scores
 
 
-def pair_metrics(objective: Objective, logps: Tensor, ref_logps: Tensor, token_counts: Tensor) -> dict[str, float]:
-    """Means over the pairs. The tensors have shape [pairs, 2]: the chosen response, then the rejected one."""
-    beta = objective.settings.beta
-    ratios, divergence = logps - ref_logps, objective.divergence
+def pair_metrics(
+    objective: Objective, policy: Scores, reference: Scores, token_counts: Tensor, columns: Mapping[str, Tensor]
+) -> dict[str, float]:
+    """Means over the pairs. Only the loss depends on `loss_type`, and only it is discounted by `ld_alpha`."""
+    beta, logps = objective.settings.beta, policy.logps
+    ratios, divergence = logps - reference.logps, objective.divergence
     chosen, rejected = ratios.unbind(1)
     # The effective β makes plain DPO's reward equal to β·s(r). It is 0/0 at r = 0, so a tiny r stands in there.
     nonzero = ratios.double().where(ratios != 0, 1e-8)
     effective_beta = beta * (divergence.score(nonzero) - divergence.score(0 * nonzero)) / nonzero
     link_gap = divergence.score(chosen) - divergence.score(rejected)
     per_pair = {
-        "loss": objective.losses(logps, ref_logps, token_counts),
+        "loss": objective.losses(policy, reference, token_counts, columns),
         "rewards/chosen": beta * chosen,
         "rewards/rejected": beta * rejected,
         "rewards/margins": beta * (chosen - rejected),

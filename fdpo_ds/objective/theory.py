@@ -229,13 +229,14 @@ class Generator:
         effect = "pushes the wrong way" if rise < -1e-20 else "has no gradient"
         return f"f″(1) is not positive, so at the reference, where training starts, the loss {effect}."
 
-    def check_trainable(self) -> None:
+    def check_trainable(self, must_be_dpo_inducing: bool = True) -> None:
         if self.at_one:
             raise UserError(f"A generator needs f(1) = 0, and {self.f} gives {self.at_one:.6g}. Subtract that.")
-        if not self.dpo_inducing.value:
+        if must_be_dpo_inducing and not self.dpo_inducing.value:
             verdict = "is not" if self.dpo_inducing.value is False else "cannot be shown to be"
             raise UserError(
-                f"{self.f} {verdict} DPO-inducing: {self.dpo_inducing.reason} Adding t*log(t) usually makes it so."
+                f"{self.f} {verdict} DPO-inducing: {self.dpo_inducing.reason} Adding t*log(t) usually makes it so. "
+                "To train it as it is, as a baseline, add --allow_any_generator."
             )
 
 
