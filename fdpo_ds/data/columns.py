@@ -23,6 +23,11 @@ def column_key(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
+def find_column(columns: Mapping[str, Any], name: str) -> Any:
+    """The column of that name, whatever its case and spacing, or None."""
+    return next((value for own, value in columns.items() if column_key(own) == column_key(name)), None)
+
+
 def named_columns(settings: LayoutSettings) -> list[str]:
     names = [settings.chosen_column, settings.rejected_column, settings.label_column]
     return [*settings.prompt_columns, *settings.response_columns, *filter(None, names)]

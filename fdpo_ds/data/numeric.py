@@ -21,13 +21,14 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 
 def as_number(value: Any) -> float | None:
     """The number that a cell holds, also as text, or None. True and false are 1 and 0."""
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(value, str):
         text = value.strip()
         if _NUMBER.fullmatch(text) and not _THOUSANDS_OR_DECIMALS.fullmatch(text):
             return float(text.replace(",", "."))
         return _TRUTH.get(text[:6].lower())
     try:
-        return float(value) if isinstance(value, Real | Decimal | np.bool_) else None
+        return float(value) if isinstance(value, Real | Decimal) else None
     except OverflowError:
         return math.inf
 

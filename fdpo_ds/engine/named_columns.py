@@ -1,4 +1,4 @@
-"""The numeric columns that an objective reads from its pairs, and the check that they can be trained on."""
+"""Checks that every pair has a usable margin and weight, and explains the first one that has not."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fdpo_ds.common.errors import UserError, suggestion
-from fdpo_ds.data.columns import column_key
+from fdpo_ds.data.columns import column_key, find_column
 from fdpo_ds.data.numeric import MOST_COLUMNS, as_number
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.settings import LayoutSettings
@@ -17,28 +17,25 @@ FindRow = Callable[[int], tuple[str, Mapping[str, Any]]]
 """Gives a row's place in its file and its record. It is called only to word an error."""
 
 
-def loss_columns(pairs: Pairs, settings: ObjectiveSettings, find_row: FindRow | None = None) -> dict[str, np.ndarray]:
-    """The margin and weight columns, checked and named as the settings spell them. A user's loss also gets the rest."""
-
+def check_named_columns(pairs: Pairs, settings: ObjectiveSettings, find_row: FindRow | None = None) -> None:
     def in_memory(row: int) -> tuple[str, Mapping[str, Any]]:
         position = np.flatnonzero(pairs.rows == row)[0]
         return f"Row {row}", {name: values[position].item() for name, values in pairs.columns.items()}
 
-    columns = dict(pairs.columns) if settings.own_losses else {}
     for setting in ("margin_column", "weight_column"):
-        if name := getattr(settings, setting):
-            columns[name] = _checked(pairs, settings, setting, find_row or in_memory)
-    return columns
+        if getattr(settings, setting):
+            _check(pairs, settings, setting, find_row or in_memory)
 
 
-def _checked(pairs: Pairs, settings: ObjectiveSettings, setting: str, find_row: FindRow) -> np.ndarray:
+def _check(pairs: Pairs, settings: ObjectiveSettings, setting: str, find_row: FindRow) -> None:
     name = getattr(settings, setting)
-    values = _find(pairs.columns, name, default=np.full(len(pairs), np.nan, np.float32))
+    found = find_column(pairs.columns, name)
+    values = np.full(len(pairs), np.nan) if found is None else found
     # Where a label picks the chosen response, a signed margin is usually the first response's lead over the second.
     has_label = isinstance(settings, LayoutSettings) and settings.label_column
     is_bad = ~np.isfinite(values) | ((values < 0) if setting == "weight_column" or has_label else False)
     if not is_bad.any():
-        return values
+        return
     first, others = is_bad.argmax(), is_bad.sum() - 1
     place, record = find_row(int(pairs.rows[first]))
     if np.isfinite(values[first]):
@@ -59,11 +56,11 @@ _NEGATIVE = {
 
 
 def _why_no_number(name: str, record: Mapping[str, Any], pairs: Pairs) -> str:
-    is_numeric = _find(pairs.columns, name) is not None
+    is_numeric = find_column(pairs.columns, name) is not None
     if not is_numeric and column_key(name) not in map(column_key, record):
         known = f"The numeric columns are {', '.join(pairs.columns)}." if pairs.columns else "No column is numeric."
         return f"is not a column.{suggestion(name, map(str, record))} {known}"
-    cell = _find(record, name)
+    cell = find_column(record, name)
     number = as_number(cell)
     if cell is None or not str(cell).strip() or (number is not None and math.isnan(number)):
         return "has no value. Fill it in, or remove the row."
@@ -75,7 +72,3 @@ def _why_no_number(name: str, record: Mapping[str, Any], pairs: Pairs) -> str:
         f"is left out, because it is a prompt or a response, is in --ignore_columns, or comes after {MOST_COLUMNS} "
         "other numeric columns. Name another column, or change --ignore_columns."
     )
-
-
-def _find(columns: Mapping[str, Any], name: str, default: Any = None) -> Any:
-    return next((value for own, value in columns.items() if column_key(own) == column_key(name)), default)
