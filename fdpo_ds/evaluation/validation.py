@@ -22,7 +22,7 @@ from fdpo_ds.generation.replies import Prompt, Reply, readable
 from fdpo_ds.generation.thinking import without_thinking
 from fdpo_ds.judging.judge import Case, VerdictFormat
 from fdpo_ds.judging.prompts import filled
-from fdpo_ds.objective.settings import ObjectiveSettings
+from fdpo_ds.objective.settings import ObjectiveSettings, objective_name
 from fdpo_ds.reports.comparison import mean_and_margin
 from fdpo_ds.training.identity import experiment
 
@@ -110,7 +110,7 @@ class Validation(Benchmark):
         (rival,) = matches
         if not rival.record:
             return rival, {"against": rival.name, "opponent": rival.location}
-        label = rival.run_settings["divergence"] + f" at epoch {rival.epoch:.3g}" * (not is_by_epoch)
+        label = objective_name(rival.run_settings) + f" at epoch {rival.epoch:.3g}" * (not is_by_epoch)
         return rival, {"against": label, "opponent": experiment(rival.record.identity)}
 
     def _answers(self, candidate: Candidate, data: HeldOut, settings: ValidationSettings) -> list[Reply]:

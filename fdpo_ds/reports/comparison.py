@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from fdpo_ds.common.schema import Effect
+from fdpo_ds.objective.settings import ObjectiveSettings, objective_name
 from fdpo_ds.runs import health
 from fdpo_ds.runs.displacement import Snapshot, monotone_counts, summary
 from fdpo_ds.runs.run import Run
@@ -15,7 +16,9 @@ from fdpo_ds.training.identity import experiment
 from fdpo_ds.training.settings import TrainSettings
 
 _BOOKKEEPING, _SOURCES, _SEEDS = map(TrainSettings.names_with, (Effect.BOOKKEEPING, Effect.CONTENT, Effect.SEED))
+_DEFAULTS = TrainSettings.parse({}).model_dump(mode="json")
 _MUST_MATCH = {"train_fingerprint": "training data", "reference_fingerprint": "reference models"}
+_MISSING = "–"
 _SUMMARY = {
     "mean": ("Mean", ".3f"),
     "median": ("Median", ".3f"),
@@ -24,7 +27,6 @@ _SUMMARY = {
     "share_below_0": ("Below 0", ".1%"),
     "share_below_argmin": ("Below log argmin f", ".1%"),
 }
-_SUMMARY_HEADER = ["", "Seeds", "Epoch", "Pairs", *(title for title, _ in _SUMMARY.values())]
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,20 @@ def mean_and_margin(values: Any) -> tuple[Any, Any]:
     return values.mean(0), None if count == 1 else stdtrit(count - 1, 0.975) * values.std(0, ddof=1) / count**0.5
 
 
+def _setting(run: Run, name: str) -> str:
+    """A run from before a setting existed behaved as its default does."""
+    return str(run.settings.get(name, _DEFAULTS.get(name)))
+
+
 def differing_settings(runs: list[Run]) -> list[str]:
     names = dict.fromkeys(name for run in runs for name in run.settings if name not in _BOOKKEEPING)
-    return [name for name in names if len({str(run.settings.get(name)) for run in runs}) > 1]
+    return [name for name in names if len({_setting(run, name) for run in runs}) > 1]
+
+
+def losses_differ(groups: list[Group]) -> bool:
+    """Whether the groups minimise different functions, whose values cannot be compared."""
+    runs = [group.runs[0] for group in groups]
+    return any(name in ObjectiveSettings.model_fields for name in differing_settings(runs))
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
@@ -79,12 +92,12 @@ def group_runs(runs: list[Run]) -> list[Group]:
 
 
 def _labels(runs: list[Run]) -> list[str]:
-    """Each run's divergence and the settings that tell it from the others, and its name if those do not."""
-    names = sorted({*differing_settings(runs)} - {*_SEEDS, "divergence"})
+    """Each run's objective and the settings that tell it from the others, and its name if those do not."""
+    names = sorted({*differing_settings(runs)} - {*_SEEDS, "loss_type", "divergence"})
     # Two values can mean the same, as track_pairs=all and a sample that covers all pairs do.
     identities = [run.record.identity for run in runs]
     names = [name for name in names if name in _SOURCES or len({str(one.get(name)) for one in identities}) > 1]
-    labels = [", ".join([run.settings["divergence"], *(f"{n}={run.settings.get(n)}" for n in names)]) for run in runs]
+    labels = [", ".join([objective_name(run.settings), *(f"{n}={_setting(run, n)}" for n in names)]) for run in runs]
     return [label + f" ({run.name})" * (labels.count(label) > 1) for label, run in zip(labels, runs, strict=True)]
 
 
@@ -113,13 +126,13 @@ def _health_warning(run: Run) -> str | None:
     name = "displacement/train/logratios/chosen_per_token"
     counted = [one for one in run.snapshots if "chosen_tokens" in one.columns]
     falls = {one.step: {name: one.chosen.sum() / one.columns["chosen_tokens"].sum()} for one in counted}
-    return health.verdict([falls.get(int(step["step"]), {}) | step for step in run.steps])
+    return health.verdict([falls.get(int(step["step"]), {}) | step for step in run.steps], run.record)
 
 
 def cell(values: list[float], pattern: str) -> str:
     """The mean over seeds with its margin, or a dash if any value is missing."""
     if np.isnan(values).any():
-        return "–"
+        return _MISSING
     mean, margin = mean_and_margin(values)
     pattern = ".3g" if abs(mean) >= 1e9 else pattern
     return format(mean, pattern) + ("" if margin is None else f" ± {margin:{pattern}}")
@@ -134,7 +147,7 @@ def displacement_table(groups: list[Group]) -> Table:
             summaries = [summary(run.snapshots[-1].chosen, facts.generator_argmin) for run in group.runs]
             count = f"{len(last.chosen):,}" + f" of {facts.train_pairs:,}" * (len(last.chosen) < facts.train_pairs)
             rows.append(_summary_row(group, last.epoch, count, summaries))
-    return Table(_SUMMARY_HEADER, rows)
+    return _summary_table(rows)
 
 
 def steps_table(groups: list[Group]) -> Table:
@@ -145,12 +158,19 @@ def steps_table(groups: list[Group]) -> Table:
         if all(ends) and group.runs[0].record.sample_size is not None:
             summaries = [{name.removeprefix(prefix): value for name, value in end.items()} for (end,) in ends]
             rows.append(_summary_row(group, summaries[0]["epoch"], f"{summaries[0]['pairs']:,}", summaries))
-    return Table(_SUMMARY_HEADER, rows)
+    return _summary_table(rows)
 
 
 def _summary_row(group: Group, epoch: float, pairs: str, summaries: list[dict[str, float]]) -> list[str]:
     cells = [cell([one.get(name, np.nan) for one in summaries], form) for name, (_, form) in _SUMMARY.items()]
     return [group.label, str(len(group.runs)), f"{epoch:.3g}", pairs, *cells]
+
+
+def _summary_table(rows: list[list[str]]) -> Table:
+    """The last column is left out if the theory bounds none of the runs."""
+    header = ["", "Seeds", "Epoch", "Pairs", *(title for title, _ in _SUMMARY.values())]
+    width = len(header) - all(row[-1] == _MISSING for row in rows)
+    return Table(header[:width], [row[:width] for row in rows])
 
 
 def monotone_table(groups: list[Group]) -> Table:
@@ -165,7 +185,7 @@ def monotone_table(groups: list[Group]) -> Table:
             rows.append([group.label, cell(list(counts[0]), ",.0f"), *shares])
     width = max(map(len, rows), default=2)
     header = ["", "Down after epoch 1", *(f"Through epoch {epoch}" for epoch in range(2, width))]
-    return Table(header, [row + ["–"] * (width - len(row)) for row in rows])
+    return Table(header, [row + [_MISSING] * (width - len(row)) for row in rows])
 
 
 def _chosen_by_epoch(run: Run) -> list[np.ndarray]:
@@ -190,7 +210,8 @@ def final_metrics_table(groups: list[Group]) -> Table:
         [group.label, *(cell([latest(run, name) for run in group.runs], form) for name, (_, form) in columns.items())]
         for group in groups
     ]
-    return Table(["", *(title for title, _ in columns.values())], rows)
+    caption = "The objectives differ, so their losses are not comparable." * losses_differ(groups)
+    return Table(["", *(title for title, _ in columns.values())], rows, caption)
 
 
 def settings_table(runs: list[Run]) -> Table:
@@ -199,4 +220,4 @@ def settings_table(runs: list[Run]) -> Table:
         rows = [[name, str(value)] for name, value in runs[0].settings.items() if value is not None]
         return Table(["Setting", "Value"], rows)
     names = differing_settings(runs)
-    return Table(["Run", *names], [[run.name, *(str(run.settings.get(name)) for name in names)] for run in runs])
+    return Table(["Run", *names], [[run.name, *(_setting(run, name) for name in names)] for run in runs])

@@ -12,14 +12,14 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullFormatter
 from scipy.stats import spearmanr
 
-from fdpo_ds.reports.comparison import Group, mean_and_margin
+from fdpo_ds.reports.comparison import Group, losses_differ, mean_and_margin
 from fdpo_ds.reports.plotting import panels, pen, title
 from fdpo_ds.runs.displacement import Snapshot
 
 MOST_PANELS = 8
 _MOST_POINTS = 300
 _MOST_DOTS = 3000
-_MOST_LINEAR = 1e4
+_MOST_LINEAR = 100
 _PLAIN_NUMBERS = "{x:g}"
 CURVES = {
     "loss": "Loss",
@@ -57,6 +57,16 @@ def _log_scale(axes: Axes) -> None:
     axes.yaxis.set_minor_formatter(NullFormatter())
 
 
+def _signed_log_scale(axes: Axes, lowest: float, highest: float) -> None:
+    """Linear within ±1. One run's loss can be 1e21 or negative, and would otherwise flatten all other lines."""
+    decades = np.log10(max(highest, -lowest))
+    axes.set_yscale("symlog", linthresh=1, linscale=decades / 3)
+    powers = np.logspace(0, 3 * np.ceil(decades / 3), 4)
+    axes.set_yticks([*-powers[::-1], 0, *powers])
+    axes.yaxis.set_major_formatter(_PLAIN_NUMBERS)
+    axes.set_ylim(2 * min(lowest, 0) - 0.05, 2 * max(highest, 0) + 0.05)
+
+
 def _thinned(values: Sequence[float]) -> np.ndarray:
     """Means over windows of steps, so that the figure of a long run stays readable and small."""
     return np.array([part.mean() for part in np.array_split(np.array(values, float), min(len(values), _MOST_POINTS))])
@@ -76,14 +86,14 @@ def curves(groups: list[Group]) -> Figure:
         drawn = drawn[np.isfinite(drawn)]
         if len(drawn) and 0 < 100 * drawn.min() < drawn.max():
             _log_scale(axes)
-        elif len(drawn) and drawn.min() == 0 and drawn.max() > _MOST_LINEAR:
-            # A collapsed run's loss swings between 0 and 1e21, which would flatten all other lines.
-            axes.set_yscale("symlog", linthresh=1, linscale=np.log10(drawn.max()) / 2)
-            axes.set_yticks([0, 0.5, *np.logspace(0, 3 * np.ceil(np.log10(drawn.max()) / 3), 4)])
-            axes.yaxis.set_major_formatter(_PLAIN_NUMBERS)
-            axes.set_ylim(bottom=-0.05)
+        elif (
+            len(drawn) and (name == "loss" or drawn.min() == 0) and drawn.min() <= 1 and abs(drawn).max() > _MOST_LINEAR
+        ):
+            _signed_log_scale(axes, drawn.min(), drawn.max())
         elif "share" in name or "accuracies" in name:
             axes.set_ylim(-0.03, 1.03)
+        if name == "loss" and losses_differ(groups):
+            heading += " (not comparable\nbetween objectives)"
         axes.set(title=heading, xlabel="Step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     _legend(figure, groups)

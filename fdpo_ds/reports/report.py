@@ -9,6 +9,7 @@ import jinja2
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import write_atomically
 from fdpo_ds.objective.divergences import generator_formula
+from fdpo_ds.objective.settings import objective_name
 from fdpo_ds.reports import comparison, figures, plotting, result_figures, result_tables
 from fdpo_ds.reports.files import PAGE, is_report
 from fdpo_ds.runs.folder import RunFolder
@@ -46,6 +47,8 @@ def write_report(runs: list[Run], folder: Path, others: Sequence[Result] = ()) -
     page = templates.get_template("report.html.jinja").render(
         runs=runs,
         groups=groups,
+        objective=objective_name(runs[0].settings),
+        losses_differ=comparison.losses_differ(groups),
         most_panels=figures.MOST_PANELS,
         cautions=comparison.cautions(runs),
         displacement=comparison.displacement_table(groups),

@@ -15,6 +15,7 @@ from mlflow.exceptions import MlflowException
 
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import unused_path
+from fdpo_ds.objective.settings import objective_name
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.record import Record
 
@@ -85,10 +86,12 @@ def short_name(name: str, *others: str) -> str:
 
 def ensure_run(record: Record, folder: Path) -> str:
     settings = record.settings
-    tags = {"divergence": settings["divergence"], "model": short_name(settings["model_name_or_path"])}
+    tags = {"loss_type": "+".join(record.loss_types), "divergence": settings["divergence"]}
+    tags |= {"model": short_name(settings["model_name_or_path"])}
     tags |= {"data": short_name(*settings["dataset_name"]), "output_dir": str(folder.resolve())}
     tags |= {_PARENT_TAG: parent} if (parent := settings.get("mlflow_parent_run")) else {}
-    name = "{divergence} β={beta:g} lr={learning_rate:g} seed={seed} {0}".format(tags["model"], **settings)
+    numbers = "β={beta:g} lr={learning_rate:g} seed={seed}".format_map(settings)
+    name = f"{objective_name(settings)} {numbers} {tags['model']}"
     return _ensure(record.mlflow_run_id, settings["run_name"] or name, tags)
 
 

@@ -1,11 +1,13 @@
 """The layout of run.json, and of the lines in a run's JSONL files."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, model_validator
 
 RECORD_VERSION = 1
+_MODIFIERS = ("loss_weights", "use_weighting", "rpo_alpha", "margin_column", "weight_column")
 
 
 class _Strict(BaseModel):
@@ -29,6 +31,7 @@ class _Settings(_Strict):
     dataset_name: list[str]
     dataset_train_split: str
     dataset_test_split: str | None
+    loss_type: list[str] = []
     divergence: str
     f_alpha_divergence_coef: float
     beta: float
@@ -59,6 +62,12 @@ class _Identity(_Strict):
 def sample_size(track_pairs: int | str, pairs: int) -> int | None:
     """None if the snapshots hold all training pairs."""
     return track_pairs if isinstance(track_pairs, int) and track_pairs < pairs else None
+
+
+def is_plain_sigmoid(settings: Mapping[str, Any]) -> bool:
+    """Whether the loss is the paper's, which starts at log 2 and whose optimum the theory describes."""
+    is_modified = any(map(settings.get, _MODIFIERS)) or settings.get("ld_alpha") is not None
+    return settings.get("loss_type", ["sigmoid"]) == ["sigmoid"] and not is_modified
 
 
 class Record(_Strict):
@@ -95,6 +104,11 @@ class Record(_Strict):
     def measured(self) -> Facts:
         """The facts as attributes. They exist once training has started."""
         return Facts.model_validate(self.facts)
+
+    @property
+    def loss_types(self) -> list[str]:
+        """The first release had only the sigmoid loss, and did not record it."""
+        return self.settings.get("loss_type", ["sigmoid"])
 
     @property
     def sample_size(self) -> int | None:

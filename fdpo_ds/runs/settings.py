@@ -17,7 +17,7 @@ class TrackingSettings(Settings):
     output_dir: Annotated[Path | None, Effect.BOOKKEEPING] = None
     """The run's folder. An unfinished run there is continued. Default: under runs/."""
     run_name: Annotated[str | None, Effect.BOOKKEEPING] = None
-    """The run's name in MLflow. Default: the divergence, β, learning rate, seed and model."""
+    """The run's name in MLflow. Default: the objective, β, learning rate, seed and model."""
     report_to: Annotated[Literal["mlflow", "none"], Effect.BOOKKEEPING] = "mlflow"
     """MLflow logs to $MLFLOW_TRACKING_URI, else to ./mlflow.db. metrics.jsonl is always written."""
     mlflow_parent_run: Annotated[str | None, Effect.BOOKKEEPING] = None

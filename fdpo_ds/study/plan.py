@@ -1,6 +1,8 @@
 """Turns a study's file into its runs and evaluations, and validates them all before anything starts."""
 
 import math
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -17,6 +19,7 @@ from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.evaluation.settings import BENCHMARKS, BenchmarkFileSettings, EvalSettings
 from fdpo_ds.judging.settings import JudgeSettings
 from fdpo_ds.model.settings import LoadingSettings, ScoringSettings
+from fdpo_ds.objective.settings import objective_name
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.study.settings import StudySettings
 from fdpo_ds.training.settings import TrainSettings
@@ -24,6 +27,7 @@ from fdpo_ds.training.trl_config import refuse_trl_keys
 
 MOST_RUNS = 1000
 _SET_BY_THE_STUDY = ("output_dir", "dry_run", "reference_only", "mlflow_parent_run")
+_OBJECTIVE = ("loss_type", "divergence")
 _SEEDS = TrainSettings.names_with(Effect.SEED)
 _INHERITED = TrainSettings.names_with(Effect.BOOKKEEPING) & EvalSettings.model_fields.keys() | {"trust_remote_code"}
 """Evaluations keep their records where training does, and may run a model's own code if training may."""
@@ -43,6 +47,8 @@ class Task:
     folder: Path
     point: dict[str, Any]
     """Its value on each axis of the grid."""
+    written: dict[str, Any]
+    """Its settings as the study states them, without the divergence and β that a loss implies."""
     settings: TrainSettings
 
     @property
@@ -126,30 +132,45 @@ def _assignment(text: str) -> tuple[str, Any]:
 def _tasks(train: dict[str, Any], grid: dict[str, Any], folder: Path, origin: str) -> list[Task]:
     if taken := [name for name in _SET_BY_THE_STUDY if name in train or name in grid]:
         raise UserError(f"{origin}the study sets each run's {taken[0]}. Remove it.")
-    # The divergence comes first in a run's name. Seeds vary slowest, so that an early report covers every setting.
-    names = sorted(grid, key=lambda name: (name != "divergence", name in _SEEDS))
+    # The objective comes first in a run's name. Seeds vary slowest, so that an early report covers every setting.
+    names = sorted(grid, key=lambda name: (name not in _OBJECTIVE, name in _SEEDS))
     axes = [grid[name] if isinstance(grid[name], list) else [grid[name]] for name in names]
     if not 0 < (count := math.prod(map(len, axes))) <= MOST_RUNS:
         raise UserError(f"{origin}the grid has {count:,} runs. It can have 1 to {MOST_RUNS:,}.")
     tasks: dict[Path, Task] = {}
     for values in (reversed(backwards) for backwards in product(*reversed(axes))):
-        settings = TrainSettings.parse(train | dict(zip(names, values, strict=True)), origin)
+        written = train | dict(zip(names, values, strict=True))
+        settings = TrainSettings.parse(written, origin)
         if not (settings.model_name_or_path and settings.dataset_name):
             raise UserError(f"{origin}model_name_or_path and dataset_name are required, under train or config.")
         DeepSpeedFile.read(settings.deepspeed).check_clipping(settings)
-        point = {name: getattr(settings, name) for name in names}
-        own = folder / ("-".join(_name_part(name, value) for name, value in point.items()) or "run")
+        point = _values(settings, names)
+        own = folder / _run_name(point, settings)
         if own in tasks:
             raise UserError(f"{origin}the grid has {own.name} twice. Keep one.")
-        tasks[own] = Task(own, point, settings.with_defaults(output_dir=own))
+        tasks[own] = Task(own, point, written, settings.with_defaults(output_dir=own))
     return list(tasks.values())
 
 
-def _name_part(name: str, value: Any) -> str:
+def _values(settings: TrainSettings, names: Iterable[str]) -> dict[str, Any]:
+    values = settings.model_dump(mode="json")
+    return {name: values[name] for name in names}
+
+
+def _run_name(point: dict[str, Any], settings: TrainSettings) -> str:
+    parts = [f"{name}-{_name_part(value)}" for name, value in point.items() if name not in _OBJECTIVE]
+    if "loss_type" in point:
+        objective = objective_name(_values(settings, _OBJECTIVE)).replace(" ", "-").replace(":", ".")
+        parts.insert(0, objective if re.fullmatch(r"\w[\w.+-]{,99}", objective) else _name_part(objective))
+    elif "divergence" in point:
+        parts.insert(0, _name_part(point["divergence"]))
+    return "-".join(parts) or "run"
+
+
+def _name_part(value: Any) -> str:
     text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
     # The hash separates formulas or paths that differ only in characters that a file name cannot contain.
-    text = text if file_name(text) == text else f"{file_name(text)[-30:]}-{hash_values(text)[:4]}"
-    return text if name == "divergence" else f"{name}-{text}"
+    return text if file_name(text) == text else f"{file_name(text)[-30:]}-{hash_values(text)[:4]}"
 
 
 def _evaluations(
@@ -186,9 +207,10 @@ def _check_possible(settings: EvalSettings, tasks: list[Task], origin: str) -> N
 
 def _head_to_head(tasks: list[Task], against: dict[str, Any], origin: str) -> list[dict[str, Any]]:
     """Pairs each run with the one that has the values in `against` and is otherwise the same."""
-    wanted = {name: getattr(TrainSettings.parse(against, origin), name) for name in against}
     matches: dict[str, dict[str, Any]] = {}
     for task in tasks:
+        # Some values are only valid together with the run's other settings, such as a loss and its parameter.
+        wanted = _values(TrainSettings.parse(task.written | against, origin), against)
         if not any(task.point | wanted == other.point for other in tasks):
             raise UserError(f"{origin}against {against} is not in the grid.")
         key = str({name: value for name, value in (task.point | wanted).items() if name not in _SEEDS})

@@ -6,6 +6,7 @@ from typing import Any
 from fdpo_ds.common.schema import DECIDING, Effect
 from fdpo_ds.common.storage import hash_values
 from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.objective.settings import objective_name
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.record import Record
 from fdpo_ds.training.settings import TrainSettings
@@ -73,7 +74,7 @@ def run_folder(settings: TrainSettings) -> RunFolder:
     if DeepSpeedFile.read(settings.deepspeed).get("gradient_accumulation_steps"):
         # The batch then follows the ranks. On other hardware the run must be found and refused, not begun again.
         del key["global_batch_size"]
-    name = f"{re.sub(r'[^A-Za-z0-9_]+', '-', key['divergence'])[:40]}-{hash_values(key)[:8]}"
+    name = f"{re.sub(r'[^A-Za-z0-9_]+', '-', objective_name(key))[:40]}-{hash_values(key)[:8]}"
     return RunFolder(settings.output_dir) if settings.output_dir else RunFolder.default(name)
 
 

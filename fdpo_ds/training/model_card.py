@@ -5,6 +5,7 @@ from textwrap import indent
 import yaml
 
 from fdpo_ds.common.schema import Effect
+from fdpo_ds.objective.settings import objective_name
 from fdpo_ds.runs.record import Record
 from fdpo_ds.training.settings import TrainSettings
 
@@ -24,9 +25,11 @@ def model_card(record: Record, base_model: str, is_adapter: bool, verdict: str |
     recipe_text = indent(yaml.safe_dump(recipe | {"dtype": facts.dtype}, sort_keys=False), "    ", lambda _: True)
     versions = ", ".join(f"{package} {number}" for package, number in record.versions.items())
     warning = f"**This run {verdict}**\n\n" if verdict else ""
+    own = [f"`{name}`" for name in record.loss_types if ":" in name]
+    needs = f" It needs the code of {' and '.join(own)}, which is not included." if own else ""
     return (
-        f"---\n{yaml.safe_dump(header)}---\n\n# Trained with f-divergence DPO\n\n{warning}"
+        f"---\n{yaml.safe_dump(header)}---\n\n# Trained with `{objective_name(record.settings)}`\n\n{warning}"
         f"{facts.total_steps:,} steps on {facts.train_pairs:,} preference pairs. {usage}\n\n"
-        f"## Recipe\n\nSave this as a file, and pass it to `fdpo train --config`.\n\n"
+        f"## Recipe\n\nSave this as a file, and pass it to `fdpo train --config`.{needs}\n\n"
         f"{recipe_text}\nVersions: {versions}.\n"
     )

@@ -67,6 +67,7 @@ class Summary(Observer):
     """Warns of a collapse as it happens, and sums the run up at its end."""
 
     _next_warning = 0
+    _loss_scale: float | None = None
     _verdict: str | None = None
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -78,13 +79,16 @@ class Summary(Observer):
     def on_step(self, step: int, metrics: Metrics) -> None:
         if metrics["grad_norm"] is None:
             tqdm.write(f"Step {step}: the gradient is not finite, and was not applied.")
-        elif step >= self._next_warning and (symptom := health.symptom(metrics)):
+            return
+        # A resumed run is judged by the loss that it first began with.
+        self._loss_scale = self._loss_scale or health.loss_scale([*self.folder.sound_steps(), metrics], self.record)
+        if step >= self._next_warning and (symptom := health.symptom(metrics, self._loss_scale)):
             tqdm.write(f"Step {step}: the run may be collapsing: {symptom}. {health.ADVICE}")
             self._next_warning = step + _STEPS_BETWEEN_WARNINGS
 
     def on_end(self) -> None:
         steps = self.folder.sound_steps()
-        self._verdict, last = health.verdict(steps), steps[-1] if steps else {}
+        self._verdict, last = health.verdict(steps, self.record), steps[-1] if steps else {}
         values = {name: last.get(f"displacement/train/{name}") for name in ("share_below_0", "mean", "median", "min")}
         if None not in values.values():
             sample = self.record.sample_size

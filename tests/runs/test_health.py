@@ -9,6 +9,7 @@ from fdpo_ds.commands import cli
 from fdpo_ds.engine import zero
 from fdpo_ds.reports.report import write_report
 from fdpo_ds.runs.health import verdict
+from fdpo_ds.runs.record import Record
 from fdpo_ds.runs.run import Run
 from tests.ranks import RankError, fdpo, flags, on_ranks
 from tests.training.test_resume import saved_steps
@@ -19,8 +20,30 @@ def common(common):
     return common | {"output_dir": "out", "report_to": "none", "global_batch_size": 4, "num_train_epochs": 2}
 
 
-def verdict_on(*steps):
-    return verdict([{"step": number, "loss": 0.7} | step for number, step in enumerate(steps, 1)])
+def verdict_on(*steps, **settings):
+    steps = [{"step": number, "loss": 0.7} | step for number, step in enumerate(steps, 1)]
+    return verdict(steps, Record.model_construct(settings=settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "start"),
+    [
+        ({"loss_type": ["cal_dpo"]}, 250_000),
+        ({"loss_type": ["sppo_hard"]}, 5000),
+        ({"loss_type": ["mine:loss"]}, -4000),
+        ({"loss_type": ["sigmoid"], "weight_column": "votes"}, 3000),
+    ],
+)
+def test_a_loss_is_judged_by_where_it_started(settings, start):
+    healthy = [{"loss": start}, {"loss": 3 * abs(start), "eval_loss": abs(start)}, {"loss": start - 9}]
+    assert verdict_on(*healthy, **settings) is None
+    assert verdict_on(*healthy, {"loss": 7e18}, **settings).startswith("has collapsed: at step 4")
+    assert "nats a token below" in verdict_on(*healthy, {"logratios/chosen_per_token": -9}, **settings)
+
+
+def test_a_small_or_missing_first_loss_does_not_tighten_the_limit():
+    assert verdict_on({"loss": 1e-7}, {"loss": 30}, loss_type=["mine:loss"]) is None
+    assert "1 of 3 steps" in verdict_on({"loss": None}, {"loss": 250_000}, {"loss": 250_000}, loss_type=["cal_dpo"])
 
 
 def test_verdicts():

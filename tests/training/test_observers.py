@@ -52,7 +52,7 @@ def _with_a_broken_end(settings):
         def on_end(self):
             raise OSError("No room.")
 
-    health.verdict = lambda steps: 1 / 0
+    health.verdict = lambda *_: 1 / 0
     run_training(_parsed(settings), [Broken])
 
 
