@@ -9,6 +9,8 @@ import jinja2
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import write_atomically
 from fdpo_ds.objective.divergences import generator_formula
+from fdpo_ds.objective.pair_logps import traits_of
+from fdpo_ds.objective.pair_losses import BUILT_IN
 from fdpo_ds.objective.settings import objective_name
 from fdpo_ds.reports import comparison, figures, plotting, result_figures, result_tables
 from fdpo_ds.reports.files import PAGE, is_report
@@ -41,8 +43,9 @@ def write_report(runs: list[Run], folder: Path, others: Sequence[Result] = ()) -
         for name, draw_results in _OF_RESULTS.items():
             if figure := draw_results(series, labels):
                 pictures[name] = plotting.save(figure, folder / name)
-    if len({group.runs[0].settings["divergence"] for group in groups}) > 1:
-        pictures |= {file.stem: file for file in _draw_generators([group.runs[0] for group in groups], folder)}
+    with_generator = [group.runs[0] for group in groups if _uses_generator(group.runs[0])]
+    if len({run.settings["divergence"] for run in with_generator}) > 1:
+        pictures |= {file.stem: file for file in _draw_generators(with_generator, folder)}
     templates = jinja2.Environment(loader=jinja2.PackageLoader("fdpo_ds.reports", "."), autoescape=True)
     page = templates.get_template("report.html.jinja").render(
         runs=runs,
@@ -63,6 +66,12 @@ def write_report(runs: list[Run], folder: Path, others: Sequence[Result] = ()) -
     )
     write_atomically(folder / PAGE, page)
     return folder / PAGE
+
+
+def _uses_generator(run: Run) -> bool:
+    """A loss that takes no divergence is recorded with dpo. A user's loss is not imported to ask it."""
+    known = [traits_of(BUILT_IN[name]) for name in run.record.loss_types if name in BUILT_IN]
+    return run.settings["divergence"] != "dpo" or any("divergence" in traits.obeys for traits in known)
 
 
 def _draw_generators(runs: list[Run], folder: Path) -> list[Path]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fdpo_ds.objective.settings import objective_name
 from fdpo_ds.reports.comparison import Table, cell, mean_and_margin
 from fdpo_ds.runs.results import Result
 
@@ -62,6 +63,8 @@ def caption(result: Result) -> str:
     title = _PAPER_TITLES.get(result.benchmark, result.benchmark)
     parts = [title + (f" against {against or protocol['against']}" if "against" in protocol else "")]
     parts.append(f"{protocol['prompts']:,} prompts")
+    if "loss_type" in protocol:
+        parts.append(f"under the loss {objective_name(protocol)} with β = {protocol['beta']:g}")
     if "temperature" in protocol:
         parts.append("temperature {temperature}, up to {max_new_tokens:,} tokens, seed {seed}".format_map(protocol))
     parts += ["answers from a server"] * (protocol.get("generator") == "a server")
