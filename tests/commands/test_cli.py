@@ -83,9 +83,12 @@ def test_flags_win_over_the_recipe(parsed):
     assert settings.output_dir == Path.home() / "x"
 
 
-@pytest.mark.parametrize("recipe", sorted(tiny.ROOT.glob("recipes/[!s]*.yaml")), ids=lambda path: path.name)
+TRAINING_RECIPES = sorted(set(tiny.ROOT.glob("recipes/*.yaml")) - set(tiny.ROOT.glob("recipes/study_*")))
+
+
+@pytest.mark.parametrize("recipe", TRAINING_RECIPES, ids=lambda path: path.name)
 def test_shipped_recipes_load(recipe, parsed):
-    assert parsed("--config", recipe).num_train_epochs == 4
+    assert f"num_train_epochs: {parsed('--config', recipe).num_train_epochs:g}\n" in recipe.read_text()
     assert parsed("--config", recipe.stem) == parsed("--config", f"recipes/{recipe.name}") == parsed("--config", recipe)
     Path(recipe.name).write_text("beta: 3")
     assert parsed("--config", recipe.name).beta == 3
