@@ -82,7 +82,7 @@ def _read_settings(kind: type[TrainSettings], arguments: Namespace, unknown: lis
 def _read_as_trl(values: dict[str, Any], flagged: dict[str, Any], name: str) -> TrainSettings:
     planned = {key: value for key, value in (values | flagged).items() if key in DryRunSettings.model_fields}
     file = DeepSpeedFile.read((values | flagged).get("deepspeed"))
-    own = trl_config.from_trl(values, _ranks(DryRunSettings.parse(planned)), file, name)
+    own = trl_config.from_trl(values, _ranks(DryRunSettings.parse(planned)), file, name, flagged.get("loss_type"))
     settings = TrainSettings.parse(own | flagged, f"With {name}: ")
     if not settings.max_grad_norm and "max_grad_norm" not in flagged:
         settings.refuse_unclipped(f"{name}: max_grad_norm: 0")

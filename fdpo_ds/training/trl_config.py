@@ -14,6 +14,7 @@ from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.schema import Settings
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.model.settings import PEFT_DEFAULT_TARGETS, LoraSettings
+from fdpo_ds.objective.settings import _loss_types
 from fdpo_ds.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -32,23 +33,30 @@ _DERIVED_FROM = {"divergence": {"f_divergence_type"}, "global_batch_size": set(_
 _SPLITS_BATCHES = re.compile(r"split_batches\W+(?!false)\w", re.IGNORECASE)
 """Finds split_batches turned on in accelerator_config, whether that is a YAML section or JSON text."""
 _OFF = (None, False)
+_PLAIN_DPO: dict[str, tuple[Any, ...]] = {
+    "discopop_tau": (0.05,),
+    "ld_alpha": (1,),
+    "loss_type": ("sigmoid", ["sigmoid"]),
+    "rpo_alpha": (0,),
+    "use_weighting": (False,),
+}
+"""These values change nothing. They are left unset, so that stating them does not give a run another folder."""
+_SMOOTHED_ONLY_HERE = {"sigmoid", "sigmoid_norm"}
+"""The losses to which we apply label_smoothing and TRL does not."""
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """auto_find_batch_size chat_template dataloader_drop_last datasets env fp16 fp16_full_eval
         group_by_length ignore_data_skip label_smoothing_factor load_best_model_at_end
         load_in_8bit lora_target_parameters lr_scheduler_kwargs max_completion_length
         max_prompt_length model_init_kwargs neftune_noise_alpha optim_args optim_target_modules
-        parallelism_config reference_free router_aux_loss_coef rpo_alpha sync_ref_model
-        test_split_size use_dora use_rslora use_weighting""".split(),  # noqa: SIM905
+        parallelism_config reference_free router_aux_loss_coef sync_ref_model
+        test_split_size use_dora use_rslora""".split(),  # noqa: SIM905
         (*_OFF, {}, []),
     ),
     "bnb_4bit_quant_type": ("nf4",),
     "data_seed": (None,),
     "disable_dropout": (True,),
-    "ld_alpha": (None, 1),
     "lora_task_type": ("CAUSAL_LM",),
-    "loss_type": ("sigmoid", ["sigmoid"]),
-    "loss_weights": (None, [1]),
     "model_revision": ("main", None),
     "optim": ("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit"),
     "resume_from_checkpoint": (*_OFF, True),
@@ -63,17 +71,15 @@ _HINTS = {
     "disable_dropout": "only LoRA has dropout here, through the flag --lora_dropout",
     "env": "export the variables",
     "fp16": "use bf16",
-    "loss_type": "the loss is the sigmoid one, and --nll_weight adds a likelihood term",
     "max_completion_length": "only max_length truncates",
     "max_prompt_length": "only max_length truncates",
     "resume_from_checkpoint": "the same command continues a run by itself",
-    "rpo_alpha": "--nll_weight is close",
 }
 _NO_EFFECT = frozenset(
     """accelerator_config activation_checkpointing activation_checkpointing_kwargs
     activation_offloading attn_implementation average_tokens_across_devices batch_eval_metrics
     bf16_full_eval bnb_4bit_quant_storage dataset_num_proc dataset_streaming debug disable_tqdm
-    discopop_tau do_eval do_predict do_train enable_jit_checkpoint eval_accumulation_steps
+    do_eval do_predict do_train enable_jit_checkpoint eval_accumulation_steps
     eval_delay eval_do_concat_batches eval_on_start eval_use_gather_object fsdp fsdp_config
     gradient_checkpointing_kwargs greater_is_better half_precision_backend ignore_bias_buffers
     include_for_metrics include_num_input_tokens_seen label_names length_column_name
@@ -121,13 +127,23 @@ def refuse_trl_keys(values: dict[str, Any], origin: str, way_to_keep: str) -> No
         )
 
 
-def from_trl(values: dict[str, Any], ranks: int, file: DeepSpeedFile, origin: str) -> dict[str, Any]:
-    """Our settings for the file's `values`, when it runs on `ranks` ranks. `origin` names the file in messages."""
+def from_trl(
+    values: dict[str, Any], ranks: int, file: DeepSpeedFile, origin: str, flagged_losses: list[str] | None = None
+) -> dict[str, Any]:
+    """Our settings for the file's `values`, when it runs on `ranks` ranks. `origin` names the file in messages.
+
+    `flagged_losses` will replace the file's loss_type, so they decide which of its other keys apply.
+    """
+    losses = _loss_types(flagged_losses or values.get("loss_type") or "sigmoid")
     trl = _Translated.parse(values, f"{origin}: ")
-    _refuse_unsupported(values, trl, origin)
+    _refuse_unsupported(values, trl, losses, origin)
     _check_batch(trl.given(), file, origin)
     stated = {key: value for key, value in values.items() if not is_trl_key(key) and value is not None}
+    neutral = _PLAIN_DPO | {"loss_weights": ([1] * len(losses),)}
+    stated = {key: value for key, value in stated.items() if value not in neutral.get(key, ())}
     own = _with_periods(_with_adapter(_with_schedule(stated, trl, file), trl), trl, origin)
+    if "discopop" not in losses:
+        own.pop("discopop_tau", None)
     own |= {"max_length": _NO_LIMIT} if values.get("max_length", 0) is None else {}
     own["dtype"] = _dtype(own.get("dtype", trl.torch_dtype), trl.bf16)
     own["report_to"] = _tracker(own.get("report_to", "mlflow"))
@@ -183,14 +199,14 @@ def _with_schedule(own: dict[str, Any], trl: _Translated, file: DeepSpeedFile) -
     return own | ({"warmup_steps": warmup} if warmup and own.get("lr_scheduler_type") != "constant" else {})
 
 
-def _refuse_unsupported(values: dict[str, Any], trl: _Translated, origin: str) -> None:
+def _refuse_unsupported(values: dict[str, Any], trl: _Translated, losses: list[str], origin: str) -> None:
     refused = {key: _HINTS.get(key) for key in values if key in _ALLOWED and values[key] not in _ALLOWED[key]}
     if values.get("data_seed") == values.get("seed", TrainSettings.model_fields["seed"].default):
         refused.pop("data_seed", None)
     if trl.f_divergence_type not in _DIVERGENCES:
         refused["f_divergence_type"] = f"choose from {', '.join(_DIVERGENCES)}, or use divergence"
-    if values.get("label_smoothing"):
-        refused["label_smoothing"] = "only older TRL versions apply it to this loss; --label_smoothing applies it"
+    if values.get("label_smoothing") and (ignoring := sorted(_SMOOTHED_ONLY_HERE.intersection(losses))):
+        refused["label_smoothing"] = f"TRL 1.21 ignores it for {ignoring[0]}; the flag --label_smoothing applies it"
     if values.get("load_in_4bit") and not trl.use_bnb_nested_quant:
         refused["use_bnb_nested_quant"] = "4-bit weights are always nested here: set it to true"
     if _SPLITS_BATCHES.search(str(values.get("accelerator_config"))):

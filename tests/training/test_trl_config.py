@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 from fdpo_ds.common.schema import DECIDING
+from fdpo_ds.common.yaml_files import read_recipe
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.training import trl_config
+from fdpo_ds.training.identity import FIRST_DEFAULTS, deciding_settings, run_folder
 from fdpo_ds.training.settings import TrainSettings
 from tests import tiny
 from tests.ranks import fdpo
@@ -66,7 +68,7 @@ def test_every_key_of_trl_is_known_and_its_defaults_are_ours(read, trl_defaults)
 
 
 RETIRED = """chat_template evaluation_strategy group_by_length half_precision_backend max_completion_length
-max_prompt_length overwrite_output_dir reference_free rpo_alpha save_safetensors torch_dtype use_liger_loss
+max_prompt_length overwrite_output_dir reference_free save_safetensors torch_dtype use_liger_loss
 warmup_ratio"""
 """Keys that older versions of TRL or transformers had, and that users' files still hold."""
 
@@ -104,10 +106,65 @@ def test_every_key_that_we_list_is_one_of_trls(trl_defaults):
         ("lr_scheduler_type: constant\nwarmup_ratio: 0.1", {"warmup_steps": 0}),
         ("use_peft: true\ndivergence: squaredpo\nlora_r: 4", {"divergence": "squaredpo", "lora_r": 4}),
         ("f_divergence_type: alpha_divergence\nf_alpha_divergence_coef: 0.3", {"divergence": "alpha"}),
+        ("loss_type: sigmoid_norm", {"loss_type": ["sigmoid_norm"], "divergence": "dpo", "beta": 0.1}),
+        ("loss_type: [sigmoid, sft]\nloss_weights: [1, 0.2]", {"loss_weights": [1, 0.2]}),
+        ("loss_type: [robust, sft]\nlabel_smoothing: 0.1", {"label_smoothing": 0.1}),
+        ("ld_alpha: 0\nuse_weighting: true", {"ld_alpha": 0, "use_weighting": True}),
+        ("rpo_alpha: 1", {"rpo_alpha": 1}),
+        ("loss_type: discopop\ndiscopop_tau: 0.2", {"discopop_tau": 0.2}),
     ],
 )
 def test_keys_are_honoured(text, expected, read):
     assert read(text).model_dump(include=set(expected)) == expected
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        "",
+        "loss_type: sigmoid",
+        "loss_type: [sigmoid]\nloss_weights: [1.0]\nld_alpha: 1.0\nuse_weighting: false\nrpo_alpha: 0",
+        "loss_weights: null\nld_alpha: null\nrpo_alpha: null\ndiscopop_tau: 0.3",
+    ],
+)
+def test_plain_dpo_keeps_the_folder_that_release_0_2_gave_it(stated, read):
+    settings = read(f"beta: 0.2\n{stated}")
+    assert run_folder(settings).path.name == "dpo-184560c0"
+    assert deciding_settings(settings).keys() <= FIRST_DEFAULTS.keys()
+
+
+def test_a_flagged_loss_decides_which_keys_of_the_file_apply(read, capsys):
+    assert read("discopop_tau: 0.3", "--loss_type", "discopop").discopop_tau == 0.3
+    assert read("label_smoothing: 0.1", "--loss_type", "robust").label_smoothing == 0.1
+    with pytest.raises(SystemExit, match="2"):
+        read("loss_type: robust\nlabel_smoothing: 0.1", "--loss_type", "sigmoid")
+    assert "ignores it for sigmoid" in capsys.readouterr().err
+
+
+def test_config_and_flags_take_the_keys_of_the_loss(parsed):
+    expected = {"loss_type": ["discopop", "ipo"], "loss_weights": [1, 0.5], "ld_alpha": 0.5, "use_weighting": True}
+    expected |= {"discopop_tau": 0.2, "rpo_alpha": 0.1}
+    Path("r.yaml").write_text(json.dumps(expected))
+    flags = "--loss_type discopop ipo --loss_weights 1 0.5 --ld_alpha 0.5 --use_weighting --discopop_tau 0.2"
+    settings = parsed(*flags.split(), "--rpo_alpha", 0.1)
+    assert settings == parsed("--config", "r.yaml")
+    assert settings.model_dump(include=set(expected)) == expected
+
+
+def test_a_flagged_loss_keeps_the_divergence_that_a_recipe_names(parsed):
+    assert parsed("--config", "tldr_llama3_8b", "--loss_type", "sigmoid_norm").divergence == "squaredpo"
+    Path("r.yaml").write_text("learning_rate: 1e-6")
+    assert parsed("--config", "r.yaml", "--loss_type", "sigmoid_norm").divergence == "dpo"
+
+
+def test_the_smollm3_recipe_has_the_published_settings(parsed):
+    published = read_recipe(tiny.shared_data("recipes/smollm3-apo.yaml"))
+    ours = parsed("--config", "smollm3_3b")
+    for name in ("beta", "learning_rate", "max_grad_norm", "max_length", "num_train_epochs", "seed"):
+        assert getattr(ours, name) == published[name]
+    assert (ours.loss_type, ours.warmup_steps) == ([published["loss_type"]], published["warmup_ratio"])
+    floor = DeepSpeedFile.read(ours.deepspeed).get("scheduler.params.cos_min_ratio")
+    assert floor == published["lr_scheduler_kwargs"]["min_lr_rate"]
 
 
 def test_the_batch_follows_the_ranks_and_flags_win(read, parsed):
@@ -117,7 +174,7 @@ def test_the_batch_follows_the_ranks_and_flags_win(read, parsed):
     assert (read("beta: 0.2").divergence, parsed("--config", "trl.yaml").divergence) == ("dpo", "squaredpo")
 
 
-@pytest.mark.parametrize("line", ["logging_steps: 10", "bf16: true", "loss_type: sigmoid", "dataloader_num_workers: 2"])
+@pytest.mark.parametrize("line", ["logging_steps: 10", "bf16: true", "optim: adamw_torch", "dataloader_num_workers: 2"])
 def test_config_never_reads_a_file_as_trl_does(line, parsed, capsys):
     Path("r.yaml").write_text(f"{(tiny.ROOT / 'recipes/tldr_llama3_8b.yaml').read_text()}{line}")
     with pytest.raises(SystemExit, match="2"):
@@ -167,14 +224,18 @@ def test_peft_chooses_the_layers_that_trl_would_adapt(common):
 @pytest.mark.parametrize(
     "text",
     [
-        "loss_type: ipo",
-        "loss_type: [sigmoid, sft]",
+        "loss_type: kto_pair",
+        "loss_weights: [1]\nloss_type: [sigmoid, sft]",
+        "label_smoothing: 0.1\nloss_type: sigmoid_norm",
+        "label_smoothing: 0.1\nloss_type: Robust,Sigmoid",
+        "label_smoothing: 0.1\nloss_type: hinge",
+        "divergence: js\nloss_type: apo_zero",
+        "use_weighting: true\nloss_type: aot",
         "fp16: true",
         "sync_ref_model: true",
         "optim: adafactor",
         "max_prompt_length: 512",
         "data_seed: 0",
-        "ld_alpha: 0",
         "accelerator_config: {split_batches: true}",
         "use_bnb_nested_quant: false\nload_in_4bit: true",
         "gradient_accumulation_steps: 2\ndeepspeed: ds.json",
