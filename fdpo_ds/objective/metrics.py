@@ -11,7 +11,7 @@ from fdpo_ds.objective.loss import Objective, Scores
 def pair_metrics(
     objective: Objective, policy: Scores, reference: Scores, token_counts: Tensor, columns: Mapping[str, Tensor]
 ) -> dict[str, float]:
-    """Means over the pairs. Only the loss depends on `loss_type`, and only it is discounted by `ld_alpha`."""
+    """Means over the pairs. Only the loss depends on `loss_type` and `ld_alpha`."""
     beta, logps = objective.settings.beta, policy.logps
     ratios, divergence = logps - reference.logps, objective.divergence
     chosen, rejected = ratios.unbind(1)
