@@ -23,7 +23,7 @@ def as_number(value: Any) -> float | None:
     """The number that a cell holds, also as text, or None. True and false are 1 and 0."""
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     if isinstance(value, str):
-        text = value.strip()
+        text = value.strip().replace("\N{MINUS SIGN}", "-")
         if _NUMBER.fullmatch(text) and not _THOUSANDS_OR_DECIMALS.fullmatch(text):
             return float(text.replace(",", "."))
         return _TRUTH.get(text[:6].lower())

@@ -56,7 +56,7 @@ def test_records_in_memory(tokenizer):
 
 def test_what_counts_as_a_number():
     numbers = {" +1.5 ": 1.5, "-.5": -0.5, "1E-02": 0.01, "2.": 2, "0,125": 0.125, "12,5": 12.5, "1.250": 1.25}
-    numbers |= {"TRUE": 1, "-inf": -math.inf, Decimal("0.25"): 0.25, np.int8(3): 3, 10**400: math.inf}
+    numbers |= {"−2": -2, "TRUE": 1, "-inf": -math.inf, Decimal("0.25"): 0.25, np.int8(3): 3, 10**400: math.inf}
     assert {cell: as_number(cell) for cell in numbers} == numbers
     for cell in ("", "NA", "1,250", "1,250.5", "1_000", "5%", "1 2", "2024-01-31", "falsely", "٣", None, [1], {}, b"1"):
         assert as_number(cell) is None
