@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fdpo_ds.common.errors import UserError, suggestion
+from fdpo_ds.common.errors import UserError
 from fdpo_ds.objective.divergences import Divergence
 from fdpo_ds.objective.lookup import get_divergence
 from fdpo_ds.objective.pair_logps import PairLogps, PairLoss, traits_of
@@ -59,10 +59,14 @@ class Objective:
         settings, own = self.settings, ... if positions is None else positions
         lengths, chosen = token_counts[own], policy.logps[..., 0]
         nll = -chosen / token_counts[..., 0].to(chosen.dtype).mean()
+        scored, base = self._discounted(policy), self._discounted(reference)[own]
         pairs = PairLogps(
-            *self._discounted(policy).unbind(-1),
-            *self._discounted(reference)[own].unbind(-1),
-            *lengths.unbind(-1),  # type: ignore[call-arg]
+            chosen=scored[..., 0],
+            rejected=scored[..., 1],
+            ref_chosen=base[..., 0],
+            ref_rejected=base[..., 1],
+            chosen_length=lengths[..., 0],
+            rejected_length=lengths[..., 1],
             chosen_nll=nll.mean().expand_as(nll) if self._pools_weights else nll,
             columns=_Columns(columns, own),
             settings=settings,
@@ -85,26 +89,19 @@ class Objective:
 
 
 class _Columns(Mapping[str, Tensor]):
-    """Some pairs' part of each column, by a name in any letter case."""
+    """Some pairs' part of each column. A column is read only if a loss asks for it."""
 
     def __init__(self, columns: Mapping[str, Tensor], positions: Any) -> None:
         self._columns, self._positions = columns, positions
 
     def __getitem__(self, name: str) -> Tensor:
-        for own in (name, *self._columns):
-            if own in self._columns and own.strip().lower() == name.strip().lower():
-                return self._columns[own][self._positions]
-        raise _NoColumn(f"The loss reads the column {name}, which holds no numbers.{suggestion(name, self)}")
+        return self._columns[name][self._positions]
 
     def __iter__(self) -> Any:
         return iter(self._columns)
 
     def __len__(self) -> int:
         return len(self._columns)
-
-
-class _NoColumn(UserError, KeyError):
-    __str__ = UserError.__str__
 
 
 def fdpo_loss(

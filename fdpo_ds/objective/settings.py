@@ -36,16 +36,15 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _loss_types(value: Any) -> list[Any]:
+def loss_types(value: Any) -> list[Any]:
     """Built-in names in lower case. A string may list several, as in "sigmoid,sft"."""
-    words = [
-        word for one in _as_list(value) for word in ([one] if callable(one) else str(one).replace(",", " ").split())
-    ]
+    parts = ([one] if callable(one) else str(one).replace(",", " ").split() for one in _as_list(value))
+    words = [word for part in parts for word in part]
     return [word if callable(word) or ":" in word else word.lower() for word in words]
 
 
 def _checked_losses(value: Any) -> list[Any]:
-    losses = _loss_types(value)
+    losses = loss_types(value)
     for loss in losses:
         get_loss(loss)
     return losses
@@ -109,7 +108,7 @@ class ObjectiveSettings(Settings):
     def _as_published(cls, values: Any) -> Any:
         """A loss that is named does not inherit SquaredPO or its β."""
         try:
-            first, *others = map(get_loss, _loss_types(values["loss_type"]))
+            first, *others = map(get_loss, loss_types(values["loss_type"]))
         except (KeyError, TypeError, ValueError):
             # No loss is named, or the field's own check will say what is wrong.
             return values
@@ -123,9 +122,8 @@ class ObjectiveSettings(Settings):
             raise ValueError(f"--loss_weights needs one weight for each loss: {len(self.loss_type)} here")
         if "exo_pair" in traits and not self.label_smoothing:
             raise ValueError("exo_pair needs --label_smoothing above 0, such as 0.001")
-        neutral = {name: field.default for name, field in ObjectiveSettings.model_fields.items()} | {
-            "divergence": "dpo"
-        }
+        neutral = {name: field.default for name, field in ObjectiveSettings.model_fields.items()}
+        neutral["divergence"] = "dpo"
         optional = {setting for loss in BUILT_IN.values() for setting in traits_of(loss).obeys}
         for setting in sorted(name for name in optional if getattr(self, name) != neutral[name]):
             ignoring = [name for name, own in traits.items() if setting not in own.obeys]

@@ -27,7 +27,7 @@ def _made_up(settings: ObjectiveSettings, link: Link, part: slice = slice(None))
     """The same few pairs at every call, or a part of them."""
     values = 1 + 9 * torch.rand(7, _PAIRS, generator=torch.Generator().manual_seed(0), device="cpu")[:, part]
     chosen, rejected, ref_chosen, ref_rejected = -values[:4].requires_grad_()
-    lengths, columns = values[4:6].long(), _AnyColumn(values[6])
+    lengths, columns = (values[4].long(), values[5].long()), _AnyColumn(values[6])
     return PairLogps(chosen, rejected, ref_chosen, ref_rejected, *lengths, -chosen / 5, columns, settings, link)
 
 

@@ -14,7 +14,7 @@ from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.schema import Settings
 from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.model.settings import PEFT_DEFAULT_TARGETS, LoraSettings
-from fdpo_ds.objective.settings import _loss_types
+from fdpo_ds.objective.settings import loss_types
 from fdpo_ds.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -134,7 +134,7 @@ def from_trl(
 
     `flagged_losses` will replace the file's loss_type, so they decide which of its other keys apply.
     """
-    losses = _loss_types(flagged_losses or values.get("loss_type") or "sigmoid")
+    losses = loss_types(flagged_losses or values.get("loss_type") or "sigmoid")
     trl = _Translated.parse(values, f"{origin}: ")
     _refuse_unsupported(values, trl, losses, origin)
     _check_batch(trl.given(), file, origin)

@@ -7,9 +7,8 @@ import torch
 from fdpo_ds import Divergence, UserError, fdpo_loss
 from fdpo_ds.objective.divergences import built_in
 from fdpo_ds.objective.lookup import get_divergence
-from fdpo_ds.objective.loss import Objective
+from fdpo_ds.objective.loss import Objective, Scores
 from fdpo_ds.objective.metrics import pair_metrics
-from fdpo_ds.objective.pair_losses import PairLogps, nll_loss, sigmoid_loss
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.objective.theory import Generator
 from tests import plain
@@ -138,18 +137,6 @@ def test_shapes_that_would_broadcast_are_refused():
         fdpo_loss(torch.zeros(3), torch.zeros(3), torch.zeros(3, 1), torch.zeros(3))
 
 
-def test_pair_losses_and_their_sum():
-    logps, reference = torch.tensor([[-4.0, -6.0], [-3.0, -3.0]]), torch.tensor([[-7.0, -7.0], [-2.0, -1.0]])
-    lengths = torch.tensor([[2, 9], [3, 9]])
-    pairs = PairLogps(*logps.T, *reference.T, *lengths.T)
-    sigmoid = sigmoid_loss(pairs, divergence=get_divergence("dpo"), beta=0.5, label_smoothing=0.25)
-    expected = [0.75 * math.log1p(math.exp(-margin)) + 0.25 * math.log1p(math.exp(margin)) for margin in (1, 0.5)]
-    assert sigmoid.tolist() == pytest.approx(expected)
-    assert nll_loss(pairs, weight=3).tolist() == [6, 3]
-    objective = Objective(ObjectiveSettings(divergence="dpo", beta=0.5, label_smoothing=0.25, nll_weight=3))
-    assert objective.losses(logps, reference, lengths).tolist() == pytest.approx([expected[0] + 6, expected[1] + 3])
-
-
 def test_a_formula_can_first_be_used_in_inference_mode():
     with torch.inference_mode():
         assert get_divergence("3*t*log(t)").score(torch.tensor([2.0])).item() == pytest.approx(6)
@@ -158,7 +145,7 @@ def test_a_formula_can_first_be_used_in_inference_mode():
 def test_metrics_with_the_nll_term():
     objective = Objective(ObjectiveSettings(divergence="squaredpo", beta=0.5, nll_weight=2))
     logps, reference = torch.tensor([[-4.0, -6.0], [-3.0, -3.0]]), torch.tensor([[-7.0, -7.0], [-2.0, -1.0]])
-    metrics = pair_metrics(objective, logps, reference, torch.tensor([[2, 9], [3, 9]]))
+    metrics = pair_metrics(objective, Scores(logps), Scores(reference), torch.tensor([[2, 9], [3, 9]]), {})
     gaps = [3 * math.exp(-3) - math.exp(-1), -math.e + 2 * math.e**2]
     assert metrics["loss"] == pytest.approx(sum(math.log1p(math.exp(-gap / 2)) for gap in gaps) / 2 + 2 * 1.5)
     assert (metrics["rewards/chosen"], metrics["rewards/margins"], metrics["logratios/rejected"]) == (0.5, 0.75, -0.5)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from fdpo_ds.objective.loss import Objective
+from fdpo_ds.objective.loss import Objective, Scores
 from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.reports.report import write_report
@@ -38,11 +38,19 @@ def test_statistics():
 
 def test_effective_beta_and_its_clip():
     ratios = torch.tensor([[0.0, -60.0], [-2.0, 1.0]])
-    metrics = pair_metrics(Objective(ObjectiveSettings(beta=0.1)), ratios, 0 * ratios, torch.ones(2, 2))
+    metrics = pair_metrics(
+        Objective(ObjectiveSettings(beta=0.1)), Scores(ratios), Scores(0 * ratios), torch.ones(2, 2), {}
+    )
     assert metrics["beta/effective_chosen"] == pytest.approx(0.1 * (1 + np.e**2) / 2)
     assert metrics["beta/effective_rejected"] == pytest.approx(0.1 * np.e**50 / 2)
     assert metrics["beta/clip_share"] == 0.25
-    dpo = pair_metrics(Objective(ObjectiveSettings(beta=0.1, divergence="dpo")), ratios, 0 * ratios, torch.ones(2, 2))
+    dpo = pair_metrics(
+        Objective(ObjectiveSettings(beta=0.1, divergence="dpo")),
+        Scores(ratios),
+        Scores(0 * ratios),
+        torch.ones(2, 2),
+        {},
+    )
     assert (dpo["beta/effective_rejected"], dpo["beta/clip_share"]) == pytest.approx((0.1, 0))
 
 
