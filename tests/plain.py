@@ -57,3 +57,28 @@ def train(model, pairs, batches, divergence, beta, learning_rate, eps=1e-8, clip
         optimizer.step()
         history.append((loss.item(), norm))
     return history
+
+
+def token_scores(model, pairs):
+    """For each pair and response, its tokens' log-probs and their mean of log π(token) − log Σᵥ π(v)²."""
+
+    def scored(prompt, response):
+        ids = torch.tensor([[*prompt, *response]], device=model.device)
+        everything = model(input_ids=ids).logits[0, len(prompt) - 1 : -1].double().log_softmax(-1)
+        own = everything.gather(1, ids[0, len(prompt) :, None])[:, 0]
+        return own, (own - everything.exp().square().sum(-1).log()).mean().detach()
+
+    return [[scored(prompt, response) for response in responses] for prompt, *responses in pairs]
+
+
+def discounted_logps(model, pairs, alpha):
+    """[pairs, 2], with the tokens beyond the shorter response's length weighted by `alpha`."""
+    sums = []
+    for (chosen, _), (rejected, _) in token_scores(model, pairs):
+        shared = min(len(chosen), len(rejected))
+        sums += [tokens[:shared].sum() + alpha * tokens[shared:].sum() for tokens in (chosen, rejected)]
+    return torch.stack(sums).view(-1, 2)
+
+
+def confidence(model, pairs):
+    return torch.stack([mean for pair in token_scores(model, pairs) for _, mean in pair]).view(-1, 2)

@@ -6,33 +6,35 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from fdpo_ds.common.errors import UserError
-from fdpo_ds.data.pack import Pack, build_pack, to_device
+from fdpo_ds.data.pack import to_device
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.planning import scoring_rounds
 from fdpo_ds.engine import memory
 from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths, check_vocabulary, confirm_kernels
+from fdpo_ds.engine.columns import Columns, check_columns
 from fdpo_ds.engine.ds_config import Config, DeepSpeedFile
 from fdpo_ds.engine.export import export_model
 from fdpo_ds.engine.fitting import fit_memory
 from fdpo_ds.engine.gathered import Gathered
 from fdpo_ds.engine.placement import Placement, Setup
 from fdpo_ds.engine.plan import make_plan
+from fdpo_ds.engine.scores import CHES, CONFIDENCE, LOGPS, SHARED, has_confidence, loss_inputs, unscored
 from fdpo_ds.engine.settings import EngineSettings
 from fdpo_ds.engine.sharded import Sharded, sharded_loading
+from fdpo_ds.engine.step import Step
 from fdpo_ds.engine.world import World
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.model.hub_kernels import remove_foreign_kernels
 from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.loading import load_model
-from fdpo_ds.model.scorer import Scorer, pair_ches, pair_logps
+from fdpo_ds.model.scorer import Scorer, pair_ches, pair_confidence, pair_logps, pair_shared_logps
 from fdpo_ds.model.settings import LoraSettings
-from fdpo_ds.objective.loss import Objective
+from fdpo_ds.objective.loss import Objective, Scores
 from fdpo_ds.objective.metrics import pair_metrics
 
 
@@ -65,17 +67,26 @@ class PreferenceEngine:
 
     def score(self, pairs: Pairs, progress: str | None = None) -> Tensor:
         """[pairs, 2] float32 log-probs on the CPU: chosen, then rejected. `progress` labels a progress bar."""
-        return self.score_with_ches(pairs, progress)[0]
+        return self._score_all(pairs, progress)[LOGPS]
 
     def score_with_ches(self, pairs: Pairs, progress: str | None = None) -> tuple[Tensor, Tensor]:
         """The log-probs, and [pairs, 2] of CHES and length-normalised CHES, which cost almost nothing extra."""
-        results = torch.full((2, len(pairs), 2), torch.nan)
+        results = self._score_all(pairs, progress)
+        return results[LOGPS], results[CHES]
+
+    def score_with_shared(self, pairs: Pairs, progress: str | None = None) -> tuple[Tensor, Tensor]:
+        """The log-probs, and for `ld_alpha` those of each response's first tokens, as many as the shorter one has."""
+        results = self._score_all(pairs, progress)
+        return results[LOGPS], results[SHARED]
+
+    def _score_all(self, pairs: Pairs, progress: str | None, with_confidence: bool = False) -> Tensor:
+        results = unscored(len(pairs), with_confidence)
         for _ in self.score_into(results, pairs, progress):
             pass
-        return results[0], results[1]
+        return results
 
     def score_into(self, results: Tensor, pairs: Pairs, progress: str | None = None) -> Iterator[None]:
-        """Scores the pairs that are NaN in `results`, which is [2, pairs, 2]: log-probs, then CHES.
+        """Scores the pairs that are NaN in `results`, whose layout is that of engine/scores.py.
 
         It yields after each round of a few packs, so that the caller can save what is done.
         """
@@ -85,54 +96,52 @@ class PreferenceEngine:
         is_hidden = not progress or world.rank > 0
         with tqdm(desc=progress, total=len(pairs), unit=" pairs", disable=is_hidden, leave=False) as bar:
             for positions in scoring_rounds(pairs, world.size, budget):
-                if results[0, positions].isnan().any():
+                if results[LOGPS, positions].isnan().any():
                     world.stop_if_signalled()
-                    results[:, positions] = self._score_round(pairs[positions], budget)
+                    results[:, positions] = self._score_round(pairs[positions], budget, has_confidence(results))
                     yield
                 bar.update(len(positions))
 
     @torch.no_grad()
-    def _score_round(self, pairs: Pairs, budget: int) -> Tensor:
+    def _score_round(self, pairs: Pairs, budget: int, with_confidence: bool) -> Tensor:
         device = self.world.device
-        results, counts = torch.zeros(2, len(pairs), 2, device=device), to_device(token_counts(pairs), device)
+        results = torch.zeros_like(unscored(len(pairs), with_confidence), device=device)
+        counts = to_device(token_counts(pairs), device)
         with self.placement.matmul_context():
-            for positions, pack in self._packs(pairs, budget):
-                scored = self.placement.forward(pack)
+            for positions, pack in self.placement.packs(pairs, budget):
+                scored = self.placement.forward(pack, with_confidence=with_confidence)
                 if len(positions):
                     own = to_device(positions, device)
-                    results[0, own] = pair_logps(scored.logps, pack)
-                    results[1, own] = pair_ches(scored.states, pack, counts[own])
+                    results[LOGPS, own] = pair_logps(scored.logps, pack)
+                    results[CHES, own] = pair_ches(scored.states, pack, counts[own])
+                    results[SHARED, own] = pair_shared_logps(scored.logps, pack, pairs.lengths[positions, 1:])
+                    if scored.confidence is not None:
+                        results[CONFIDENCE, own] = pair_confidence(scored.confidence, pack, counts[own])
         return self.world.sum(results).cpu()
 
-    def evaluate(self, pairs: Pairs, ref_logps: Tensor, progress: str | None = None) -> dict[str, float]:
+    def evaluate(
+        self, pairs: Pairs, ref_logps: Tensor, progress: str | None = None, *, ref_shared: Tensor | None = None
+    ) -> dict[str, float]:
         """The metrics of a training step, without dropout and without training."""
-        ref_logps = _checked_reference(pairs, ref_logps)
-        return pair_metrics(self.objective, self.score(pairs, progress), ref_logps, token_counts(pairs))
+        reference = self._checked_inputs(pairs, ref_logps, ref_shared)
+        policy = loss_inputs(self._score_all(pairs, progress, self.objective.needs_confidence))
+        return metrics_of(self.objective, pairs, policy, reference)
 
-    def train_step(self, pairs: Pairs, ref_logps: Tensor) -> dict[str, float]:
+    def train_step(self, pairs: Pairs, ref_logps: Tensor, ref_shared: Tensor | None = None) -> dict[str, float]:
         """One optimizer step on the mean loss of `pairs`. Returns its metrics, from before the update.
 
         If `grad_norm` is not finite, nothing was applied.
         """
-        ref_logps = _checked_reference(pairs, ref_logps)
+        reference = self._checked_inputs(pairs, ref_logps, ref_shared)
         fitted = self.plan.memory or self.fit_memory(pairs)
         self._begin(pairs, dropout=True)
         learning_rate = self._next_learning_rate()
-        device = self.world.device
-        logps = torch.zeros(len(pairs), 2, device=device)
-        references, counts = to_device(ref_logps, device), to_device(token_counts(pairs), device)
-        with self.placement.matmul_context():
-            for positions, pack in self._packs(pairs, fitted.budget):
-                own, tokens = to_device(positions, device), self.placement.size_of(pack)
-                scored = self.placement.forward(pack, checkpointed_layers=fitted.checkpointed_layers(tokens))
-                own_logps = pair_logps(scored.logps, pack)[: len(own)]
-                losses = self.objective.losses(own_logps, references[own], counts[own])
-                # DeepSpeed averages over ranks, and the step is the mean over pairs.
-                self.placement.backward(losses.sum() * (self.world.size / len(pairs)))
-                logps[own] = own_logps.detach()
+        step = Step(self.placement, fitted, self.objective, pairs, reference)
+        step.add_gradients()
         grad_norm = self.placement.step()
-        self.last_logps = self.world.sum(logps).cpu()
-        metrics = pair_metrics(self.objective, self.last_logps, ref_logps, token_counts(pairs))
+        policy = step.policy_scores()
+        self.last_logps = policy.logps
+        metrics = metrics_of(self.objective, pairs, policy, reference)
         return metrics | {"grad_norm": grad_norm, "learning_rate": learning_rate}
 
     def fit_memory(self, pairs: Pairs) -> memory.MemoryPlan:
@@ -189,12 +198,18 @@ class PreferenceEngine:
             )
         return rate
 
-    def _packs(self, pairs: Pairs, budget: int) -> Iterator[tuple[np.ndarray, Pack]]:
-        """This rank's packs, with their positions in `pairs`. A dummy pack has no positions."""
-        for positions in self.placement.plan_packs(pairs, self.world.size, budget)[self.world.rank]:
-            if positions or self.placement.in_lockstep:
-                pack = build_pack(pairs[positions], self.world.device) if positions else self.placement.filler()
-                yield np.array(positions, np.int64), pack
+    def _checked_inputs(self, pairs: Pairs, ref_logps: Tensor, ref_shared: Tensor | None) -> Scores:
+        """Checks all that the loss reads besides the policy's scores. Returns what it needs of the reference's."""
+        logps, shared = _checked_reference(pairs, "ref_logps", ref_logps), None
+        if self.objective.needs_shared:
+            if ref_shared is None:
+                raise UserError(
+                    "ld_alpha needs ref_shared. Score the reference with `ref_logps, ref_shared = "
+                    "engine.score_with_shared(pairs)`, and pass both."
+                )
+            shared = _checked_reference(pairs, "ref_shared", ref_shared)
+        check_columns(self.objective, pairs)
+        return Scores(logps, shared)
 
 
 def start_engine(files: ModelFiles, setup: Setup, lora: LoraSettings | None = None, seed: int = 0) -> PreferenceEngine:
@@ -224,9 +239,11 @@ def token_counts(pairs: Pairs) -> Tensor:
     return torch.tensor(pairs.lengths[:, 1:])
 
 
-def _checked_reference(pairs: Pairs, ref_logps: Tensor) -> Tensor:
-    if tuple(ref_logps.shape) != (len(pairs), 2):
-        raise UserError(
-            f"ref_logps must have shape ({len(pairs)}, 2), one row for each pair, not {tuple(ref_logps.shape)}."
-        )
-    return ref_logps.detach().to("cpu", torch.float32)
+def metrics_of(objective: Objective, pairs: Pairs, policy: Scores, reference: Scores) -> dict[str, float]:
+    return pair_metrics(objective, policy, reference, token_counts(pairs), Columns(pairs))
+
+
+def _checked_reference(pairs: Pairs, name: str, logps: Tensor) -> Tensor:
+    if tuple(logps.shape) != (len(pairs), 2):
+        raise UserError(f"{name} must have shape ({len(pairs)}, 2), one row for each pair, not {tuple(logps.shape)}.")
+    return logps.detach().to("cpu", torch.float32)

@@ -47,9 +47,9 @@ def fit_memory(placement: Placement, pairs: Pairs) -> MemoryPlan:
 
 def _rehearse(placement: Placement, pack: Pack, checkpointed_layers: int) -> float:
     """A forward and backward pass that adds zero to the gradient. Returns the bytes that it keeps per token."""
-    device = placement.setup.world.device
-    with placement.matmul_context(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-        logps, kept = saved_bytes(lambda: placement.forward(pack, checkpointed_layers=checkpointed_layers).logps)
+    options = {"checkpointed_layers": checkpointed_layers, "with_confidence": placement.setup.settings.use_weighting}
+    with placement.matmul_context(), placement.setup.world.forked_rng():
+        logps, kept = saved_bytes(lambda: placement.forward(pack, **options).logps)
         placement.backward(0 * logps.sum())
     return kept / placement.size_of(pack)
 

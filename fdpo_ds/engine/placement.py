@@ -1,11 +1,13 @@
 """Where the weights live, and what the two placements have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import deepspeed
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import get_scheduler
@@ -68,6 +70,14 @@ class Placement(ABC):
 
     def plan_packs(self, pairs: Pairs, ranks: int, budget: int) -> Plan:
         return plan_packs(pairs, ranks, budget, self.footprint.cost, is_padded=not self.scorer.kernels.is_packed)
+
+    def packs(self, pairs: Pairs, budget: int) -> Iterator[tuple[np.ndarray, Pack]]:
+        """This rank's packs, with their positions in `pairs`. A dummy pack has no positions."""
+        world = self.setup.world
+        for positions in self.plan_packs(pairs, world.size, budget)[world.rank]:
+            if positions or self.in_lockstep:
+                pack = build_pack(pairs[positions], world.device) if positions else self.filler()
+                yield np.array(positions, np.int64), pack
 
     def size_of(self, pack: Pack) -> int:
         return pack.size(is_padded=not self.scorer.kernels.is_packed)

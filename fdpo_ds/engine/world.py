@@ -3,6 +3,7 @@
 import os
 import resource
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -45,6 +46,10 @@ class World:
 
     def dtype(self, setting: str) -> torch.dtype:
         return dtype_on(self.device, setting)
+
+    def forked_rng(self) -> AbstractContextManager[Any]:
+        """The random numbers that are drawn inside are drawn again afterwards."""
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:

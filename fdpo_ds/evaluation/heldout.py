@@ -16,13 +16,13 @@ from fdpo_ds.data.rendering import Renderer
 from fdpo_ds.data.settings import DataSettings, HoldoutSettings
 from fdpo_ds.data.source import find_source, split_names
 from fdpo_ds.data.tokenize import PairTokenizer
-from fdpo_ds.engine.engine import token_counts
+from fdpo_ds.engine.columns import check_columns
+from fdpo_ds.engine.engine import metrics_of
 from fdpo_ds.evaluation.benchmark import sample
 from fdpo_ds.evaluation.candidates import Candidate
 from fdpo_ds.evaluation.settings import ValidationSettings
 from fdpo_ds.model.files import ModelFiles
 from fdpo_ds.objective.loss import Objective
-from fdpo_ds.objective.metrics import pair_metrics
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.runs.displacement import Snapshot
 from fdpo_ds.training.reference import score_both
@@ -93,8 +93,10 @@ class HeldOut:
         return [read_comparison(record, settings or self.settings) for record in self.records.values()]
 
     def metrics(self, policy: ModelFiles, reference: ModelFiles) -> dict[str, float]:
-        own, base = score_both(policy, reference, self.pairs, self.settings, self.settings.cache_dir)
-        metrics = pair_metrics(Objective(self.settings), own, base, token_counts(self.pairs))
+        settings, objective = self.settings, Objective(self.settings)
+        check_columns(objective, self.pairs)
+        own, base = score_both(policy, reference, self.pairs, settings, settings.cache_dir, objective.needs_confidence)
+        metrics = metrics_of(objective, self.pairs, own, base)
         return {shown: metrics[name] for name, shown in _METRICS.items()} | {"pairs": len(self.pairs)}
 
 

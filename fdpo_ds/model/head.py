@@ -20,10 +20,11 @@ class FusedHead(nn.Module):
         self.logit_scale, self.softcap = logit_scale, softcap
         self.uses_liger = False
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The float32 log-prob of each target, from [tokens, hidden] states."""
-        hidden = hidden.to(self.weight.dtype)
-        return _TokenLogps.apply(hidden, self.weight, self.bias, targets, self, torch.is_grad_enabled())
+    def forward(self, hidden: Tensor, targets: Tensor, with_confidence: bool = False) -> tuple[Tensor, Tensor | None]:
+        """From [tokens, hidden] states, each target's float32 log-prob and, if asked, its `token_confidence`."""
+        hidden, is_training = hidden.to(self.weight.dtype), torch.is_grad_enabled()
+        confidence = hidden.new_empty(len(hidden), dtype=torch.float32) if with_confidence else None
+        return _TokenLogps.apply(hidden, self.weight, self.bias, targets, self, is_training, confidence), confidence
 
     def chunks(self, *per_token: Tensor) -> Iterator[tuple[Tensor, ...]]:
         # The chunks are equal, because a matmul of very few rows may take a kernel that rounds differently.
@@ -33,20 +34,38 @@ class FusedHead(nn.Module):
         count = math.ceil(len(per_token[0]) * len(self.weight) / logits)
         return zip(*(tensor.tensor_split(count) for tensor in per_token), strict=True)
 
-    def cross_entropy(self, hidden: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor]:
-        """Each row's −log p in float32 and, if asked, its gradient with respect to the head's output."""
+    def cross_entropy(
+        self, hidden: Tensor, targets: Tensor, with_gradient: bool, confidence: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's −log p in float32 and, if asked, its gradient with respect to the head's output.
+
+        If `confidence` is given, it is filled.
+        """
         logits = hidden @ self.weight.T if self.bias is None else torch.addmm(self.bias, hidden, self.weight.T)
         if self.logit_scale != 1:
             logits *= self.logit_scale
+        kernel = _cross_entropy
         if self.uses_liger:
             from fdpo_ds.model.kernels import liger
 
-            losses, logit_grads = liger.cross_entropy(logits, targets, self.softcap, with_gradient)
-        else:
-            losses, logit_grads = _cross_entropy(logits, targets, self.softcap, with_gradient)
+            kernel = liger.cross_entropy
+        if confidence is not None:
+            # First, because the other call overwrites the logits. Twice the cap doubles the capped logits.
+            doubled_losses = kernel(2 * logits, targets, self.softcap and 2 * self.softcap, False)[0]
+        losses, logit_grads = kernel(logits, targets, self.softcap, with_gradient)
+        if confidence is not None:
+            confidence.copy_(token_confidence(losses, doubled_losses))
         if with_gradient and self.logit_scale != 1:
             logit_grads *= self.logit_scale
         return losses, logit_grads
+
+
+def token_confidence(losses: Tensor, doubled_losses: Tensor) -> Tensor:
+    """log π(token) − log Σᵥ π(v)², from the cross-entropies of the logits and of twice the logits.
+
+    The softmax of twice the logits is π² / Σᵥ π(v)², so the second is log Σᵥ π(v)² − 2 log π(token).
+    """
+    return losses - doubled_losses
 
 
 def _cross_entropy(
@@ -72,14 +91,22 @@ class _TokenLogps(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: FusedHead, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        head: FusedHead,
+        training: bool,
+        confidence: Tensor | None,
     ) -> Tensor:
         ctx.head, ctx.is_frozen = head, not any(ctx.needs_input_grad[1:3])
         with_gradient = training and ctx.is_frozen and ctx.needs_input_grad[0]
         hidden_grads = torch.empty_like(hidden) if with_gradient else hidden
         losses = []
-        for states, labels, state_grads in head.chunks(hidden, targets, hidden_grads):
-            loss, logit_grads = head.cross_entropy(states, labels, with_gradient)
+        to_fill = [] if confidence is None else [confidence]
+        for states, labels, state_grads, *rows_to_fill in head.chunks(hidden, targets, hidden_grads, *to_fill):
+            loss, logit_grads = head.cross_entropy(states, labels, with_gradient, *rows_to_fill)
             losses.append(loss)
             if with_gradient:
                 torch.mm(logit_grads, weight, out=state_grads)
@@ -91,7 +118,7 @@ class _TokenLogps(torch.autograd.Function):
         saved, targets = ctx.saved_tensors
         grad_losses = -grad_logps[:, None]
         if ctx.is_frozen:
-            return (saved * grad_losses).to(saved.dtype), None, None, None, None, None
+            return (saved * grad_losses).to(saved.dtype), None, None, None, None, None, None
 
         weight, bias = ctx.head.weight, ctx.head.bias
         grad_hidden = torch.empty_like(saved)
@@ -103,4 +130,4 @@ class _TokenLogps(torch.autograd.Function):
             grad_weight += logit_grads.T @ (states * factors).to(states.dtype)
             if grad_bias is not None:
                 grad_bias += (logit_grads * factors).sum(0)
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None

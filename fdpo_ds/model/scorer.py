@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from fdpo_ds.data.pack import Pack, to_device
 from fdpo_ds.model import attention
 from fdpo_ds.model.families import FAMILIES, causal_lm, decoder_layers
-from fdpo_ds.model.head import FusedHead
+from fdpo_ds.model.head import FusedHead, token_confidence
 from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.overrides import Override, applied
 from fdpo_ds.model.packages import installed_version
@@ -44,9 +44,30 @@ def numerics(device: torch.device, dtype: torch.dtype, kernels: Kernels, is_quan
 
 
 def pair_logps(token_logps: Tensor, pack: Pack) -> Tensor:
-    """[pairs, 2] in float32. Summed in float64, so that the order of a GPU's atomic adds cannot show."""
-    sums = token_logps.new_zeros(len(pack.sequences), dtype=torch.float64)
-    return sums.index_add(0, pack.response_of_target, token_logps.double()).float()[pack.responses_of_pair]
+    """[pairs, 2]: the sum over each response's tokens."""
+    return _sums(token_logps, pack.response_of_target, len(pack.sequences))[pack.responses_of_pair]
+
+
+def pair_shared_logps(token_logps: Tensor, pack: Pack, token_counts: np.ndarray) -> Tensor:
+    """[pairs, 2]: the sum over each response's first tokens, as many as its pair's shorter response has."""
+    # A response that is in several pairs is in the pack once, and has another sum in each of them.
+    counts = token_counts.min(1).repeat(2)
+    sum_of_term = np.arange(len(counts)).repeat(counts)
+    place_in_response = np.concatenate([np.arange(count) for count in counts])
+    response_starts = np.cumsum([0, *(len(response) for _, response in pack.sequences)])
+    sums, places, starts = (to_device(x, token_logps.device) for x in (sum_of_term, place_in_response, response_starts))
+    terms = token_logps.double().index_select(0, starts[pack.responses_of_pair].flatten()[sums] + places)
+    return _sums(terms, sums, len(counts)).view(-1, 2)
+
+
+def pair_confidence(confidence: Tensor, pack: Pack, token_counts: Tensor) -> Tensor:
+    """[pairs, 2]: the mean over each response's tokens."""
+    return pair_logps(confidence, pack) / token_counts
+
+
+def _sums(terms: Tensor, sum_of_term: Tensor, count: int) -> Tensor:
+    """In float32, but summed in float64, so that the order of a GPU's atomic adds cannot show."""
+    return terms.new_zeros(count, dtype=torch.float64).index_add(0, sum_of_term, terms.double()).float()
 
 
 def pair_ches(states: Tensor, pack: Pack, token_counts: Tensor) -> Tensor:
@@ -79,6 +100,8 @@ class Scored(NamedTuple):
     logps: Tensor
     states: Tensor
     """The last layer's hidden state that predicts it. It has no gradient."""
+    confidence: Tensor | None = None
+    """log π(token) − log Σᵥ π(v)², if it was asked for. It has no gradient."""
 
 
 class Scorer(nn.Module):
@@ -117,7 +140,9 @@ class Scorer(nn.Module):
             if dropout.training != is_on:
                 dropout.train(is_on)
 
-    def forward(self, pack: Pack, checkpointed_layers: int = 0, own_forward: bool = False) -> Scored:
+    def forward(
+        self, pack: Pack, checkpointed_layers: int = 0, own_forward: bool = False, with_confidence: bool = False
+    ) -> Scored:
         """The first `checkpointed_layers` layers keep only their input, and are recomputed in the backward pass."""
         is_packed = self.kernels.is_packed and not own_forward
         overrides = self._packed_overrides(pack) if is_packed else [] if own_forward else self._overrides
@@ -129,7 +154,7 @@ class Scorer(nn.Module):
         autocast = torch.autocast(pack.targets.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
         try:
             with autocast, attention.any_shape_attention(), applied(overrides + checkpoints):
-                return self._packed(pack) if is_packed else self._plain(pack)
+                return self._packed(pack, with_confidence) if is_packed else self._plain(pack, with_confidence)
         finally:
             # After running out of memory between two siblings, this would keep the whole graph alive.
             self._waiting.clear()
@@ -140,7 +165,7 @@ class Scorer(nn.Module):
         on_predictors = partial(_on_rows, self._forwards.get(mlp, mlp.forward), pack.distinct_predictors)
         return [*self._overrides, (mlp, "forward", on_predictors)]
 
-    def _packed(self, pack: Pack) -> Scored:
+    def _packed(self, pack: Pack, with_confidence: bool) -> Scored:
         output = causal_lm(self.model).get_decoder()(
             input_ids=pack.input_ids[None],
             position_ids=pack.position_ids[None],
@@ -149,9 +174,10 @@ class Scorer(nn.Module):
             kernel=self.kernels.attention,
         )
         states = output.last_hidden_state.squeeze(0).index_select(0, pack.predictors)
-        return Scored(self.head(states, pack.targets), states.detach())
+        logps, confidence = self.head(states, pack.targets, with_confidence)
+        return Scored(logps, states.detach(), confidence)
 
-    def _plain(self, pack: Pack) -> Scored:
+    def _plain(self, pack: Pack, with_confidence: bool) -> Scored:
         """The model's own forward pass, once a pack. Padding is on the right, where a causal model cannot see it."""
         device = pack.targets.device
         rows = [torch.from_numpy(np.concatenate([prompt, response[:-1]])).long() for prompt, response in pack.sequences]
@@ -162,8 +188,11 @@ class Scorer(nn.Module):
         with head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0].detach())):
             logits = self.model(input_ids=input_ids, use_cache=False).logits
         scored = pack.response_of_target, to_device(columns, device)
-        logps = -nn.functional.cross_entropy(logits[scored].float(), pack.targets, reduction="none")
-        return Scored(logps, head_inputs[0][scored])
+        logits = logits[scored].float()
+        cross_entropy = partial(nn.functional.cross_entropy, target=pack.targets, reduction="none")
+        losses = cross_entropy(logits)
+        confidence = token_confidence(losses.detach(), cross_entropy(2 * logits.detach())) if with_confidence else None
+        return Scored(-losses, head_inputs[0][scored], confidence)
 
 
 def _on_rows(forward: Callable[[Tensor], Tensor], rows: Tensor, x: Tensor) -> Tensor:

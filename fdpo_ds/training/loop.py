@@ -104,7 +104,7 @@ class Loop:
         # Seeded by the step, so that a resumed run draws the same dropout with no generator state to save.
         seeds = np.random.SeedSequence([self.job.settings.seed, progress.step, world.rank])
         torch.manual_seed(seeds.generate_state(1)[0])
-        metrics = self.engine.train_step(batch.pairs, batch.logps)
+        metrics = self.engine.train_step(batch.pairs, batch.logps, batch.scores.shared)
         seconds = time.perf_counter() - self._started
         progress.step += 1
         StopSignal.has_made_progress = True

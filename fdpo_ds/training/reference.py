@@ -19,6 +19,7 @@ from fdpo_ds.engine.ds_config import DeepSpeedFile
 from fdpo_ds.engine.engine import PreferenceEngine, start_engine
 from fdpo_ds.engine.placement import Setup
 from fdpo_ds.engine.plan import ExecutionPlan, make_plan
+from fdpo_ds.engine.scores import CHES, LOGPS, loss_inputs
 from fdpo_ds.engine.settings import EngineSettings
 from fdpo_ds.engine.world import World
 from fdpo_ds.model.devices import release_memory
@@ -27,24 +28,36 @@ from fdpo_ds.model.kernels import Kernels
 from fdpo_ds.model.loading import meta_model
 from fdpo_ds.model.scorer import numerics
 from fdpo_ds.model.settings import ScoringSettings
+from fdpo_ds.objective.loss import Scores
 from fdpo_ds.training.saved_scores import complete_scores, read_scores
 
 log = logging.getLogger(__name__)
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 
 
 @dataclass(frozen=True, eq=False)
 class ScoredPairs:
-    """Pairs with a frozen model's log-probs and CHES, both [pairs, 2], and the kernels that computed them."""
+    """Pairs with the results of a frozen model's pass over them, and the kernels that computed those."""
 
     pairs: Pairs
-    logps: Tensor
-    ches: Tensor
+    results: Tensor
     kernels: Kernels
 
+    @property
+    def logps(self) -> Tensor:
+        return self.results[LOGPS]
+
+    @property
+    def ches(self) -> Tensor:
+        return self.results[CHES]
+
+    @property
+    def scores(self) -> Scores:
+        return loss_inputs(self.results)
+
     def __getitem__(self, positions: np.ndarray) -> "ScoredPairs":
-        return ScoredPairs(self.pairs[positions], self.logps[positions], self.ches[positions], self.kernels)
+        return ScoredPairs(self.pairs[positions], self.results[:, positions], self.kernels)
 
     def columns(self, logp_prefix: str = "") -> dict[str, np.ndarray]:
         names = [f"{logp_prefix}chosen_logp", f"{logp_prefix}rejected_logp"]
@@ -65,6 +78,7 @@ class ScoringPass:
     policy: ExecutionPlan | None = None
     """If this model is a reference, the plan of the policy that it is compared with."""
     title: str = "Reference"
+    with_confidence: bool = False
 
     def __post_init__(self) -> None:
         self._world, meta = World.join(), meta_model(self.files)
@@ -76,7 +90,7 @@ class ScoringPass:
         """Uses none of the `failed` pieces. The model loads only if a split is not cached, and is freed afterwards."""
         plan = self.plan.without(failed)
         engine, cached = None, self._world.on_rank_0(lambda: self._read_cache(plan))
-        if not all(scores[0].isfinite().all() for _, scores in cached.values()):
+        if not all(scores[LOGPS].isfinite().all() for _, scores in cached.values()):
             engine = start_engine(self.files, Setup(self._world, self.file, self.settings, plan))
             engine.check(next(iter(self.splits.values())))
             if engine.plan != plan:
@@ -85,7 +99,7 @@ class ScoringPass:
         results = {}
         for role, (cache_file, scores) in cached.items():
             self._complete(engine, self.splits[role], scores, cache_file)
-            results[role] = ScoredPairs(self.splits[role], scores[0], scores[1], plan.kernels)
+            results[role] = ScoredPairs(self.splits[role], scores, plan.kernels)
         if engine is not None:
             engine.close()
             del engine
@@ -96,12 +110,12 @@ class ScoringPass:
         model = self.files.fingerprint, numerics(self._world.device, plan.dtype, plan.kernels, plan.is_quantized)
         folder, cached = self.cache_dir / "reference" / f"v{CACHE_VERSION}", {}
         for role, pairs in self.splits.items():
-            file = folder / f"{hash_values(model, pairs.fingerprint())}.safetensors"
-            cached[role] = file, read_scores(file, len(pairs))
+            file = folder / f"{hash_values(model, pairs.fingerprint(), self.with_confidence)}.safetensors"
+            cached[role] = file, read_scores(file, len(pairs), self.with_confidence)
         return cached
 
     def _complete(self, engine: PreferenceEngine | None, pairs: Pairs, scores: Tensor, cache_file: Path) -> None:
-        if done := int(scores[0, :, 0].isfinite().sum()):
+        if done := int(scores[LOGPS, :, 0].isfinite().sum()):
             log.info("%s: %s of %s pairs from the cache.", self.title, f"{done:,}", f"{len(pairs):,}")
         if engine is not None and done < len(pairs):
             started = time.perf_counter()
@@ -113,7 +127,7 @@ class ScoringPass:
                 raise
             rate = (len(pairs) - done) / (time.perf_counter() - started)
             log.info("%s: scored %s pairs at %.2f pairs/s.", self.title, f"{len(pairs) - done:,}", rate)
-        if not (is_finite := scores[0].isfinite().all(1)).all():
+        if not (is_finite := scores[LOGPS].isfinite().all(1)).all():
             row, adapter, base = pairs.rows[int(is_finite.int().argmin())], self.files.adapter, self.files.base_name
             weights = f"the adapter's weights, then those of its base {base}" if adapter else "its weights"
             raise UserError(f"{adapter or base} gives row {row} a log-prob that is not finite. Check {weights}.")
@@ -145,10 +159,15 @@ def on_one_path(
 
 
 def score_both(
-    policy: ModelFiles, reference: ModelFiles, pairs: Pairs, settings: ScoringSettings, cache_dir: Path
-) -> tuple[Tensor, Tensor]:
-    """The [pairs, 2] log-probs of a trained model and of its reference, on one path and through the cache."""
+    policy: ModelFiles,
+    reference: ModelFiles,
+    pairs: Pairs,
+    settings: ScoringSettings,
+    cache_dir: Path,
+    with_confidence: bool = False,
+) -> tuple[Scores, Scores]:
+    """The scores of a trained model and of its reference, on one path and through the cache."""
     shared = {"": pairs}, DeepSpeedFile.read(None), EngineSettings.parse(settings.given_for(ScoringSettings)), cache_dir
-    own = ScoringPass(policy, *shared, title="Model")
+    own = ScoringPass(policy, *shared, title="Model", with_confidence=with_confidence)
     scored, splits = on_one_path(ScoringPass(reference, *shared, own.plan), lambda failed: own.run(failed)[""])
-    return scored.logps, splits[""].logps
+    return scored.scores, splits[""].scores

@@ -13,6 +13,7 @@ from fdpo_ds.common.stopping import StopSignal
 from fdpo_ds.common.storage import atomically
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.engine import PreferenceEngine
+from fdpo_ds.engine.scores import has_confidence, unscored
 
 SAVE_SECONDS = 10
 
@@ -30,15 +31,16 @@ def complete_scores(engine: PreferenceEngine, pairs: Pairs, scores: Tensor, file
             _write(file, scores)
 
 
-def read_scores(file: Path, count: int) -> Tensor:
-    """[2, pairs, 2]: log-probs, then CHES. A pair that is not scored yet is NaN, as all are in a damaged file."""
+def read_scores(file: Path, count: int, with_confidence: bool = False) -> Tensor:
+    """In the layout of engine/scores.py. A pair that is not scored yet is NaN, as all are in a damaged file."""
+    empty = unscored(count, with_confidence)
     try:
         stored = load(file.read_bytes())
-        if stored["scores"].shape == (2, count, 2) and torch.equal(stored["checksum"], _checksum(stored["scores"])):
+        if stored["scores"].shape == empty.shape and torch.equal(stored["checksum"], _checksum(stored["scores"])):
             return stored["scores"]
     except (OSError, SafetensorError, KeyError):
         pass
-    return torch.full((2, count, 2), torch.nan)
+    return empty
 
 
 def _checksum(scores: Tensor) -> Tensor:
@@ -47,6 +49,6 @@ def _checksum(scores: Tensor) -> Tensor:
 
 def _write(file: Path, scores: Tensor) -> None:
     # Another job may be filling the same file. What it has scored stays.
-    merged = scores.where(~scores.isnan(), read_scores(file, scores.shape[1]))
+    merged = scores.where(~scores.isnan(), read_scores(file, scores.shape[1], has_confidence(scores)))
     with atomically(file) as staged:
         staged.write_bytes(save({"scores": merged, "checksum": _checksum(merged)}))

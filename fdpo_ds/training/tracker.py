@@ -15,8 +15,9 @@ from tqdm import tqdm
 
 from fdpo_ds.common.errors import UserError, first_line
 from fdpo_ds.data.pairs import Pairs
-from fdpo_ds.engine.engine import PreferenceEngine, token_counts
-from fdpo_ds.objective.metrics import pair_metrics
+from fdpo_ds.engine.engine import PreferenceEngine, metrics_of
+from fdpo_ds.engine.scores import LOGPS, loss_inputs
+from fdpo_ds.objective.loss import Scores
 from fdpo_ds.objective.theory import Generator
 from fdpo_ds.runs.displacement import Snapshot, monotone_counts, summary
 from fdpo_ds.runs.folder import RunFolder
@@ -64,8 +65,8 @@ class Tracker:
             is_evaluated = validates and role == "validation"
             if not (labels or is_evaluated):
                 continue
-            logps, speed = self._score(role, step)
-            results = pair_metrics(self._engine.objective, logps, split.logps, token_counts(split.pairs))
+            policy, speed = self._score(role, step)
+            logps, results = policy.logps, metrics_of(self._engine.objective, split.pairs, policy, split.scores)
             results["logratios/chosen_per_token"] = chosen_per_token(logps - split.logps, split.pairs)
             if is_evaluated:
                 metrics |= {f"eval_{name}": value for name, value in (results | speed).items()}
@@ -78,15 +79,17 @@ class Tracker:
                 metrics |= {f"displacement/steps/{name}": value for name, value in self._sum_up_steps(step).items()}
         return metrics
 
-    def _score(self, role: str, step: int) -> tuple[Tensor, dict[str, float]]:
-        """The log-probs, and the speed if any were left to score. An interrupted pass continues where it was."""
+    def _score(self, role: str, step: int) -> tuple[Scores, dict[str, float]]:
+        """The policy's scores, and the speed if any were left to score. An interrupted pass continues where it was."""
         pairs, file = self._splits[role].pairs, self._folder.partial_scores(step) / f"{role}.safetensors"
-        scores = self._engine.world.on_rank_0(partial(read_scores, file, len(pairs)))
-        left, started = int(scores[0, :, 0].isnan().sum()), time.perf_counter()
+        scores = self._engine.world.on_rank_0(
+            partial(read_scores, file, len(pairs), self._engine.objective.needs_confidence)
+        )
+        left, started = int(scores[LOGPS, :, 0].isnan().sum()), time.perf_counter()
         if left < len(pairs):
             log.info("Scoring the %s pairs goes on from %s of %s.", role, f"{len(pairs) - left:,}", f"{len(pairs):,}")
         complete_scores(self._engine, pairs, scores, file, f"Scoring the {role} pairs")
-        return scores[0], {"pairs_per_second": left / (time.perf_counter() - started)} if left else {}
+        return loss_inputs(scores), {"pairs_per_second": left / (time.perf_counter() - started)} if left else {}
 
     def _snapshot_labels(self, step: int) -> list[str]:
         job, settings = self._job, self._job.settings
