@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 from fdpo_ds.common.errors import UserError
+from fdpo_ds.data.columns import find_column
 from fdpo_ds.data.pack import to_device
 from fdpo_ds.data.pairs import Pairs
+from fdpo_ds.engine.named_columns import FindRow, check_named_columns
 from fdpo_ds.objective.loss import Objective, Scores
+
+
+class _MissingColumn(UserError, KeyError):
+    """A KeyError too, so that `in` and `get` work on the columns."""
+
+    __str__ = ValueError.__str__
 
 
 class Columns(Mapping[str, Tensor]):
@@ -24,9 +32,6 @@ class Columns(Mapping[str, Tensor]):
             self._read[name] = to_device(torch.tensor(self._checked(name)), self._device)
         return self._read[name]
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._pairs.columns
-
     def __iter__(self) -> Iterator[str]:
         return iter(self._pairs.columns)
 
@@ -34,12 +39,9 @@ class Columns(Mapping[str, Tensor]):
         return len(self._pairs.columns)
 
     def _checked(self, name: str) -> np.ndarray:
-        if name not in self:
-            known = ", ".join(self) or "none"
-            raise UserError(
-                f"The loss reads the column {name!r}, which the pairs lack. Their numeric columns: {known}."
-            )
-        values = self._pairs.columns[name]
+        if (values := find_column(self._pairs.columns, name)) is None:
+            known = f"The numeric columns are {', '.join(self)}." if self else "No column is numeric."
+            raise _MissingColumn(f"The loss reads the column {name!r}, which the pairs lack. {known}")
         if not (is_finite := np.isfinite(values)).all():
             raise UserError(
                 f"The loss reads the column {name!r}, and row {self._pairs.rows[is_finite.argmin()]} has no finite "
@@ -49,9 +51,11 @@ class Columns(Mapping[str, Tensor]):
 
 
 @torch.no_grad()
-def check_columns(objective: Objective, pairs: Pairs) -> None:
-    """Runs the loss on made-up log-probs, so that a bad column stops every rank, and before any work is done."""
-    if len(pairs) and (objective.settings.named_columns or objective.settings.own_losses):
+def check_columns(objective: Objective, pairs: Pairs, find_row: FindRow | None = None) -> None:
+    """Makes a bad column stop every rank, and before any work is done."""
+    check_named_columns(pairs, objective.settings, find_row)
+    if len(pairs) and objective.settings.own_losses:
+        # Only running a user's function shows which columns it reads, so it runs on made-up log-probs.
         counts = torch.tensor(pairs.lengths[:, 1:])
         logps = -counts.float()
         scores = Scores(logps, logps, torch.zeros_like(logps))

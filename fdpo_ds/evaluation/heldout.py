@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from fdpo_ds.data.dates import FIXED_DATE
 from fdpo_ds.data.holdout import load_splits
 from fdpo_ds.data.layouts import Comparison, known_columns, read_comparison
 from fdpo_ds.data.pairs import Pairs
-from fdpo_ds.data.prepare import load_usable_pairs
+from fdpo_ds.data.prepare import find_row, load_usable_pairs
 from fdpo_ds.data.rendering import Renderer
 from fdpo_ds.data.settings import DataSettings, HoldoutSettings
 from fdpo_ds.data.source import find_source, split_names
@@ -39,7 +40,9 @@ _METRICS = {
 
 def with_run_defaults(settings: ValidationSettings, candidate: Candidate) -> ValidationSettings:
     """Takes the data, objective and scoring settings from the candidate's run, except where a flag gives them."""
-    names = {*DataSettings.model_fields, *ObjectiveSettings.model_fields} - {"cache_dir"}
+    names = set(DataSettings.model_fields) - {"cache_dir"}
+    # Another loss replaces the run's whole objective, whose other settings may have no meaning for it.
+    names |= set() if "loss_type" in settings.given() else set(ObjectiveSettings.model_fields)
     names |= set() if settings.given_for(HoldoutSettings) else set(HoldoutSettings.model_fields)
     own = {name: value for name, value in candidate.run_settings.items() if name in names and value is not None}
     for name in own.keys() & {"dataset_train_split", "dataset_test_split"}:
@@ -51,6 +54,7 @@ def with_run_defaults(settings: ValidationSettings, candidate: Candidate) -> Val
 @dataclass(frozen=True, eq=False)
 class HeldOut:
     settings: ValidationSettings
+    split: str
     pairs: Pairs
     """Every held-out pair whose prompt is in the sample."""
     records: dict[int, Any]
@@ -87,14 +91,14 @@ class HeldOut:
         wanted = set(pairs.rows[firsts[chosen]].tolist())
         rows = find_source(settings.dataset_name, split, settings.dataset_config).rows(known_columns(settings))
         records = {row: record for row, _, record in rows if row in wanted}
-        return cls(settings, pairs[np.isin(pairs.prompts, prompts[chosen])], records)
+        return cls(settings, split, pairs[np.isin(pairs.prompts, prompts[chosen])], records)
 
     def comparisons(self, settings: ValidationSettings | None = None) -> list[Comparison]:
         return [read_comparison(record, settings or self.settings) for record in self.records.values()]
 
     def metrics(self, policy: ModelFiles, reference: ModelFiles) -> dict[str, float]:
         settings, objective = self.settings, Objective(self.settings)
-        check_columns(objective, self.pairs)
+        check_columns(objective, self.pairs, partial(find_row, settings, self.split))
         own, base = score_both(policy, reference, self.pairs, settings, settings.cache_dir, objective.needs_confidence)
         metrics = metrics_of(objective, self.pairs, own, base)
         return {shown: metrics[name] for name, shown in _METRICS.items()} | {"pairs": len(self.pairs)}

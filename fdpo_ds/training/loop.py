@@ -85,7 +85,7 @@ class Loop:
                 with dispensable(f"the end of its {type(observer).__name__}"):
                     observer.on_end()
             with dispensable("a verdict in the model card"):
-                return health.verdict(self.folder.sound_steps())
+                return health.verdict(self.folder.sound_steps(), self.record)
             return None
 
         return self.engine.world.on_rank_0(tell)

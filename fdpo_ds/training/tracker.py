@@ -22,7 +22,7 @@ from fdpo_ds.objective.theory import Generator
 from fdpo_ds.runs.displacement import Snapshot, monotone_counts, summary
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.lines import write_lines
-from fdpo_ds.runs.record import sample_size
+from fdpo_ds.runs.record import is_plain_sigmoid, sample_size
 from fdpo_ds.runs.step_logratios import StepLogratios
 from fdpo_ds.training.job import Job
 from fdpo_ds.training.reference import ScoredPairs
@@ -41,7 +41,9 @@ class Tracker:
         self._sample_size = sample_size(job.settings.track_pairs, len(self._trained))
         self._splits = splits | {"train": _fixed_sample(splits["train"], self._sample_size)}
         argmin = Generator(engine.objective.divergence.generator).argmin
-        self.argmin = argmin if argmin and argmin < math.inf else None
+        # The paper's bound on the log-ratios holds for its own loss only.
+        is_bounded = is_plain_sigmoid(job.settings.model_dump(mode="json"))
+        self.argmin = argmin if is_bounded and argmin and argmin < math.inf else None
 
     def keep_logratios(self, step: int, rows: np.ndarray, logratios: np.ndarray) -> None:
         if self._is_writer:
