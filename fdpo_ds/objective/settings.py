@@ -108,12 +108,11 @@ class ObjectiveSettings(Settings):
     def _as_published(cls, values: Any) -> Any:
         """A loss that is named does not inherit SquaredPO or its β."""
         try:
-            first, *others = map(get_loss, loss_types(values["loss_type"]))
+            first, *_ = map(get_loss, loss_types(values["loss_type"]))
         except (KeyError, TypeError, ValueError):
             # No loss is named, or the field's own check will say what is wrong.
             return values
-        defaults = traits_of(first).defaults
-        return {"divergence": "dpo", **({"beta": defaults["beta"]} if others else defaults), **values}
+        return {"divergence": "dpo", **traits_of(first).defaults, **values}
 
     @model_validator(mode="after")
     def _has_a_meaning(self) -> Self:
