@@ -63,7 +63,7 @@ class ObjectiveSettings(Settings):
         ["sigmoid"],
         min_length=1,
         description=f"One or more of {', '.join(BUILT_IN)}, or your own as module:function. Naming a loss makes the "
-        "default divergence dpo, and the default β that loss's published one.",
+        "default divergence dpo, and the default β 0.1 (2 for simpo, 0.001 for cal_dpo).",
     )
     loss_weights: Annotated[list[float], BeforeValidator(_as_list)] = Field([])
     """One weight for each loss. They are not normalised. Default: 1 for each."""
