@@ -5,21 +5,27 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from fdpo_ds.common.errors import UserError
 from fdpo_ds.common.storage import hash_values
+from fdpo_ds.data.columns import column_key
 from fdpo_ds.data.holdout import TemplateDates, load_splits
 from fdpo_ds.data.pairs import Pairs
-from fdpo_ds.data.prepare import Prepared
+from fdpo_ds.data.prepare import Prepared, find_row
 from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths
 from fdpo_ds.engine.ds_config import DeepSpeedFile
+from fdpo_ds.engine.named_columns import check_named_columns
 from fdpo_ds.engine.plan import ExecutionPlan, Hardware, check_quantization, make_plan
 from fdpo_ds.model.files import ModelFiles, find_model
 from fdpo_ds.model.loading import meta_model
-from fdpo_ds.objective.lookup import get_divergence
+from fdpo_ds.objective.loss import Objective
+from fdpo_ds.objective.pair_logps import traits_of
+from fdpo_ds.objective.settings import ObjectiveSettings, objective_name
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.runs.record import sample_size
 from fdpo_ds.training.identity import deciding_settings, with_run_defaults
@@ -79,10 +85,24 @@ class Job:
         contents: dict[str, Any] = {f"{role} data": pairs.fingerprint() for role, pairs in self.splits.items()}
         contents = {"validation data": None} | contents | {"starting model": self.policy.fingerprint}
         contents |= {"reference model": self.reference.fingerprint, "DeepSpeed scheduler": self.file.get("scheduler")}
+        loss = {"loss columns": self.columns_fingerprint(), "loss function": self.settings.loss_fingerprint}
+        # Left out when unused, so that a run equals one from before a loss could have them.
+        contents |= {name: fingerprint for name, fingerprint in loss.items() if fingerprint}
         recipe = deciding_settings(self.settings)
         # Snapshots of other pairs could not be followed from epoch to epoch.
         tracked = sample_size(self.settings.track_pairs, self.pairs_after_ches_filter)
         return recipe | {"dtype": dtype.removeprefix("torch."), "track_pairs": tracked} | contents
+
+    def columns_fingerprint(self) -> str | None:
+        """A hash of the numbers that the loss can read, or None if there are none. A user's loss can read any."""
+        named, reads_any = set(map(column_key, self.settings.named_columns)), bool(self.settings.own_losses)
+        hashes = {
+            f"{role} {column_key(name)}": xxhash.xxh3_128_hexdigest(values.tobytes())
+            for role, pairs in self.splits.items()
+            for name, values in pairs.columns.items()
+            if reads_any or column_key(name) in named
+        }
+        return hash_values(hashes) if hashes else None
 
     def facts(self) -> dict[str, Any]:
         """For run.json: what was counted and found."""
@@ -115,7 +135,7 @@ def prepare_job(
     settings = file.reconcile(settings, ranks)
     settings = with_run_defaults(settings, record) if record else settings
     check_deepspeed_file(file)
-    get_divergence(settings.divergence)
+    Objective(settings)
     policy = find_model(settings.model_name_or_path or "", settings)
     tokenizer, meta = policy.load_tokenizer(), meta_model(policy, settings)
     if policy.adapter:
@@ -144,17 +164,32 @@ def prepare_job(
     for role, prepared in data.items():
         log.info("%s data: %s.", role.capitalize(), prepared.counts.describe())
         check_lengths(meta, prepared.pairs)
+        has_own_split = role == "validation" and not settings.validation_size
+        split = settings.validation_split if has_own_split else settings.dataset_train_split
+        check_named_columns(prepared.pairs, settings, partial(find_row, settings, split))
 
     job = Job(settings, file, policy, meta, tokenizer, reference, data, dates)
     file.check_total_steps(job.sized_as_filtered.total_steps)
     return job
 
 
-def _describe(settings: TrainSettings, is_adapter: bool) -> str:
+def _objective_terms(settings: ObjectiveSettings) -> list[str]:
+    """The losses, then each setting that is not at its default, and each parameter that one of the losses has."""
+    values = settings.model_dump(mode="json", include=set(ObjectiveSettings.model_fields))
     alpha = f" with α = {settings.f_alpha_divergence_coef:g}" if settings.divergence == "alpha" else ""
-    terms = [f"{settings.divergence}{alpha}", f"β = {settings.beta:g}"]
-    terms += [f"{name} {value:g}" for name in ("label_smoothing", "nll_weight") if (value := getattr(settings, name))]
-    terms += [f"learning rate {settings.learning_rate:g} ({settings.lr_scheduler_type})"]
+    terms = [f"{objective_name(values)}{alpha}", f"β = {settings.beta:g}"]
+    obeyed = {name for loss in settings.losses for name in traits_of(loss).obeys}
+    for name, field in ObjectiveSettings.model_fields.items():
+        value = values[name]
+        is_in_use = value != field.default or (name in obeyed and value)
+        if is_in_use and name not in ("loss_type", "divergence", "f_alpha_divergence_coef", "beta"):
+            parts = [] if value is True else value if isinstance(value, list) else [value]
+            terms.append(" ".join([name, *(part if isinstance(part, str) else f"{part:g}" for part in parts)]))
+    return terms
+
+
+def _describe(settings: TrainSettings, is_adapter: bool) -> str:
+    terms = [*_objective_terms(settings), f"learning rate {settings.learning_rate:g} ({settings.lr_scheduler_type})"]
     model = f"{settings.model_name_or_path}" + " in 4 bits" * settings.load_in_4bit
     if is_adapter:
         trained = f"the LoRA adapter {model}, of rank {settings.lora_r}"

@@ -51,7 +51,8 @@ def run_training(settings: TrainSettings, watchers: Sequence[type[Observer]] = (
         world.on_rank_0(lambda: stack.enter_context(folder.claimed()))
         check_shared(world, folder.path)
         job = prepare_job(settings, world.size, folder, world.on_rank_0)
-        if len(set(world.gather(tuple(pairs.fingerprint() for pairs in job.splits.values())))) > 1:
+        fingerprints = job.columns_fingerprint(), *(pairs.fingerprint() for pairs in job.splits.values())
+        if len(set(world.gather(fingerprints))) > 1:
             raise UserError("The nodes read different data or tokenizers. Put both on a shared filesystem.")
         identity = world.on_rank_0(lambda: job.identity(str(world.dtype(job.settings.dtype))))
         world.on_rank_0(lambda: check_continuable(folder, job, identity["dtype"]))
