@@ -45,7 +45,7 @@ def _with_preloaded_runs(words):
     """The study's runs are real, but in forked processes, which do not have to import torch again."""
 
     def start(command, ranks, environment, output):
-        run = pool.submit(_train_into, output.name, command[3:])
+        run = pool.submit(_train_into, output.name if output else os.devnull, command[3:])
         return Mock(returncode=0, poll=lambda: run.result() or 0 if run.done() else None)
 
     local.LocalRanks = start
