@@ -18,8 +18,8 @@ from fdpo_ds.data.holdout import TemplateDates, load_splits
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.data.prepare import Prepared, find_row
 from fdpo_ds.engine.checks import check_deepspeed_file, check_lengths
+from fdpo_ds.engine.columns import check_columns
 from fdpo_ds.engine.ds_config import DeepSpeedFile
-from fdpo_ds.engine.named_columns import check_named_columns
 from fdpo_ds.engine.plan import ExecutionPlan, Hardware, check_quantization, make_plan
 from fdpo_ds.model.files import ModelFiles, find_model
 from fdpo_ds.model.loading import meta_model
@@ -135,7 +135,7 @@ def prepare_job(
     settings = file.reconcile(settings, ranks)
     settings = with_run_defaults(settings, record) if record else settings
     check_deepspeed_file(file)
-    Objective(settings)
+    objective = Objective(settings)
     policy = find_model(settings.model_name_or_path or "", settings)
     tokenizer, meta = policy.load_tokenizer(), meta_model(policy, settings)
     if policy.adapter:
@@ -166,7 +166,7 @@ def prepare_job(
         check_lengths(meta, prepared.pairs)
         has_own_split = role == "validation" and not settings.validation_size
         split = settings.validation_split if has_own_split else settings.dataset_train_split
-        check_named_columns(prepared.pairs, settings, partial(find_row, settings, split))
+        check_columns(objective, prepared.pairs, partial(find_row, settings, split))
 
     job = Job(settings, file, policy, meta, tokenizer, reference, data, dates)
     file.check_total_steps(job.sized_as_filtered.total_steps)

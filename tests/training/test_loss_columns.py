@@ -12,6 +12,7 @@ import pytest
 from fdpo_ds import Pairs, UserError
 from fdpo_ds.engine.named_columns import check_named_columns
 from fdpo_ds.objective.settings import ObjectiveSettings
+from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.training import job
 from fdpo_ds.training.settings import TrainSettings
 from tests import tiny
@@ -73,6 +74,13 @@ def test_a_validation_file_needs_the_columns_too(common):
         fdpo("train", dry_run=True, dataset_test_split="test.jsonl", **common | NAMED)
 
 
+def test_only_the_columns_that_an_own_loss_reads_must_be_complete(common):
+    write(edits=[(3, "Score Gap", "")])
+    prepared(common, loss_type=lambda pairs: pairs.chosen * pairs.columns["weight"])
+    with pytest.raises(UserError, match=r"'score gap'.* no finite"):
+        prepared(common, loss_type=lambda pairs: pairs.chosen * pairs.columns["score gap"])
+
+
 def test_beside_a_label_a_negative_margin_is_ambiguous(common):
     write(edits=[(row, "won", "rejected" if row < 2 else "chosen") for row in range(8)])
     common |= {"response_columns": ["chosen", "rejected"], "label_column": "won"}
@@ -126,8 +134,8 @@ def test_each_pair_trains_with_its_own_margin_and_weight(common):
     settings = {"validation_size": 2, "drop_highest_ches": 0.2, "max_steps": 1, "learning_rate": 1e-12}
     fdpo("train", ranks=2, output_dir="out", **common | NAMED | settings)
     steps = tiny.read_jsonl("out/metrics.jsonl")
-    for split, metric, count in (("train", "loss", 4), ("validation", "eval_loss", 2)):
-        used = pd.read_parquet(max(Path("out/logratios").glob(f"{split}*")))["row"]
+    for split, metric, count in (("train", "loss", 3), ("validation", "eval_loss", 3)):
+        used = pd.read_parquet(RunFolder(Path("out")).snapshot_files(split)[-1])["row"]
         losses = [rows[row]["weight"] * math.log1p(math.exp(rows[row]["Score Gap"])) for row in used]
         assert len(used) == count
         assert [step[metric] for step in steps if metric in step][-1] == pytest.approx(sum(losses) / count, abs=1e-4)
