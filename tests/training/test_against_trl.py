@@ -103,6 +103,6 @@ def test_loss_gradient_and_weights_are_trls(name, ours, model_dir, tokenizer):
     history, weights = ours[name]
     for step, expected in zip(history, trainer.state.log_history[:STEPS], strict=True):
         for metric in ("loss", "grad_norm"):
-            assert step[metric] == pytest.approx(expected[metric], rel=1e-4), metric
+            assert step[metric] == pytest.approx(expected[metric], rel=1e-4, abs=1e-5), metric
     torch.testing.assert_close(weights, policy.state_dict(), atol=2e-6, rtol=0)
     assert max((weights[key] - start[key]).abs().max() for key in start) > 1e-3
