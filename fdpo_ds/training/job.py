@@ -164,8 +164,8 @@ def prepare_job(
     for role, prepared in data.items():
         log.info("%s data: %s.", role.capitalize(), prepared.counts.describe())
         check_lengths(meta, prepared.pairs)
-        has_own_split = role == "validation" and not settings.validation_size
-        split = settings.validation_split if has_own_split else settings.dataset_train_split
+        own_split = settings.validation_split if role == "validation" and not settings.validation_size else None
+        split = own_split or settings.dataset_train_split
         check_columns(objective, prepared.pairs, partial(find_row, settings, split))
 
     job = Job(settings, file, policy, meta, tokenizer, reference, data, dates)
