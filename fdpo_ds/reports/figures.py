@@ -84,7 +84,8 @@ def curves(groups: list[Group]) -> Figure:
                 axes.plot([steps[i]["step"] for i in due], means, "o", color=pen(index)["color"], mfc="white")
         drawn = np.concatenate([line.get_ydata() for line in axes.lines])
         drawn = drawn[np.isfinite(drawn)]
-        if len(drawn) and 0 < 100 * drawn.min() < drawn.max():
+        has_other_losses = name == "loss" and losses_differ(groups)
+        if len(drawn) and 0 < (10 if has_other_losses else 100) * drawn.min() < drawn.max():
             _log_scale(axes)
         elif (
             len(drawn) and (name == "loss" or drawn.min() == 0) and drawn.min() <= 1 and abs(drawn).max() > _MOST_LINEAR
@@ -92,9 +93,7 @@ def curves(groups: list[Group]) -> Figure:
             _signed_log_scale(axes, drawn.min(), drawn.max())
         elif "share" in name or "accuracies" in name:
             axes.set_ylim(-0.03, 1.03)
-        if name == "loss" and losses_differ(groups):
-            heading += " (not comparable\nbetween objectives)"
-        axes.set(title=heading, xlabel="Step")
+        axes.set(title=heading + " (not comparable\nbetween objectives)" * has_other_losses, xlabel="Step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     _legend(figure, groups)
     return figure

@@ -51,7 +51,6 @@ def write_report(runs: list[Run], folder: Path, others: Sequence[Result] = ()) -
         runs=runs,
         groups=groups,
         objective=objective_name(runs[0].settings),
-        losses_differ=comparison.losses_differ(groups),
         most_panels=figures.MOST_PANELS,
         cautions=comparison.cautions(runs),
         displacement=comparison.displacement_table(groups),

@@ -124,7 +124,10 @@ def full_tables(series: list[Series]) -> list[Table]:
         categories = {name: name.removeprefix("category/") for name in known if name.startswith("category/")}
         if own[0].first.benchmark not in _PAPER_TITLES:
             main = {name: name for name in known if name not in categories and not name.endswith("_margin")} | main
-        for columns, words in ((main, caption(own[0].first)), (categories, "By category:")):
+        heading = caption(own[0].first)
+        if "loss" in main and len(own) > 1 and "loss_type" not in own[0].first.protocol:
+            heading += " Losses are comparable only between runs with the same objective."
+        for columns, words in ((main, heading), (categories, "By category:")):
             rows = [
                 [label, *[_epoch(epoch), str(len(results))] * has_runs, *(_cell(results, name) for name in columns)]
                 for label, epoch, results in lines

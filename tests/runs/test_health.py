@@ -65,6 +65,13 @@ def test_a_collapse_is_told_at_once_at_the_end_in_the_card_and_in_the_report(com
     assert "out has collapsed" in write_report([Run.read(Path("out"))], Path("report")).read_text()
 
 
+@pytest.mark.parametrize(("learning_rate", "has_collapsed"), [(1e-3, False), (1, True)])
+def test_a_loss_that_starts_high_is_a_collapse_only_if_the_model_is(learning_rate, has_collapsed, common, capsys):
+    fdpo("train", loss_type="cal_dpo", learning_rate=learning_rate, lora_r=0, **common)
+    output, card = capsys.readouterr().out, Path("out/final/README.md").read_text()
+    assert ["may be collapsing" in output, "has collapsed" in output, "has collapsed" in card] == [has_collapsed] * 3
+
+
 def test_a_collapse_in_the_last_update_is_seen(common, capsys):
     fdpo("train", learning_rate=1, lora_r=0, max_steps=1, **common)
     assert "has collapsed: at step 1, the loss on the tracked training pairs is" in capsys.readouterr().out

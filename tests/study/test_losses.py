@@ -76,6 +76,7 @@ def test_a_report_needs_no_code_and_draws_only_generators_in_use(runs):
     runs[0].settings["divergence"] = "squaredpo"
     page = write_report([runs[0], runs[1], runs[3]], Path("report")).read_text()
     assert "study_loss:below_zero" in page and "Figure 4" not in page
+    assert "Losses are comparable only between runs with the same objective" in page
     assert "study_loss" not in sys.modules
 
 
