@@ -42,10 +42,14 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def count(arguments: argparse.Namespace) -> dict[str, Any]:
-    # The checks compare values, and a count has none.
+def skip_checks() -> None:
+    """The checks compare values, and a count has none."""
     selection.probe = lambda *_: None
     engine_module.confirm_kernels = lambda placement, _: placement.scorer.kernels
+
+
+def count(arguments: argparse.Namespace) -> dict[str, Any]:
+    skip_checks()
     workload = WORKLOADS[arguments.workload]
     if arguments.layers:
         workload = replace(workload, shape=workload.shape | {"num_hidden_layers": arguments.layers})

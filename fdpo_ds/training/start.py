@@ -3,11 +3,9 @@
 import logging
 from dataclasses import replace
 
-from fdpo_ds.engine.columns import check_columns
 from fdpo_ds.engine.engine import PreferenceEngine, start_engine
 from fdpo_ds.engine.placement import Setup
 from fdpo_ds.engine.world import World
-from fdpo_ds.objective.loss import Objective
 from fdpo_ds.runs.folder import RunFolder
 from fdpo_ds.training.checkpoints import Checkpoint
 from fdpo_ds.training.continuing import HIGH_CHES, without_high_ches
@@ -20,8 +18,6 @@ log = logging.getLogger(__name__)
 def start_on_one_path(job: Job, folder: RunFolder) -> tuple[Job, dict[str, ScoredPairs], PreferenceEngine]:
     """Scores the reference, loads the policy on the same path, and applies the CHES filter to the job."""
     world, settings = World.join(), job.settings
-    for pairs in job.splits.values():
-        check_columns(Objective(settings), pairs)
     plan = job.plan(world)
 
     def load_policy(failed: frozenset[str]) -> PreferenceEngine:

@@ -1,9 +1,13 @@
 """Whatever the ranks, the placement and the packs, a step is the plain computation of its loss on the whole batch."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from torch.nn.functional import logsigmoid
+from transformers import AutoModelForCausalLM
 
 from fdpo_ds import Pairs, PreferenceEngine, UserError
 from fdpo_ds.data.pack import build_pack
@@ -177,10 +181,7 @@ def test_every_rank_refuses_what_the_loss_cannot_read():
         assert "score_with_shared" in shared
 
 
-def test_a_run_validates_with_its_own_loss(tmp_path, model_dir, tokenizer):
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM
-
+def test_a_run_and_its_held_out_metrics_use_its_loss(tmp_path, model_dir, tokenizer):
     records = tiny.records(6)
     data = tiny.write_jsonl(tmp_path / "pairs.jsonl", records)
     settings = {"loss_type": "sigmoid", "ld_alpha": LD_ALPHA, "use_weighting": True, "beta": BETA, "max_steps": 2}
@@ -193,3 +194,7 @@ def test_a_run_validates_with_its_own_loss(tmp_path, model_dir, tokenizer):
     assert [first["loss"], last["eval_loss"]] == pytest.approx(expected, rel=1e-3)
     undiscounted = (plain.logps(trained, ids) - plain.logps(reference, ids))[:, 0].mean().item()
     assert last["eval_logratios/chosen"] == pytest.approx(undiscounted, abs=1e-3)
+
+    fdpo("eval validation out", output_dir="held_out", max_new_tokens=1)
+    result = json.loads((tmp_path / "held_out/results.json").read_text())["results"][-1]
+    assert [result["loss"], result["chosen_logratio"]] == pytest.approx([expected[1], undiscounted], rel=1e-3)
