@@ -72,15 +72,16 @@ class Settings(BaseModel):
     @classmethod
     def _describe(cls, problem: Any) -> str:
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        message += "" if message.endswith("?") else "."
         if not problem["loc"]:
-            return f"{message}."
+            return message
         name = str(problem["loc"][0])
         if name not in cls.model_fields:
             return f"There is no setting {name}.{suggestion(name, cls.model_fields)}"
         if problem["type"] == "missing":
             return f"--{name} is required."
         shown = "" if SECRET in cls.model_fields[name].metadata else f" {problem['input']!r}"
-        return f"--{name}{shown}: {message}."
+        return f"--{name}{shown}: {message}"
 
     @classmethod
     def names_with(cls, *effects: Effect) -> set[str]:
