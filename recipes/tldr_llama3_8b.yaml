@@ -2,8 +2,7 @@
 model_name_or_path: meta-llama/Meta-Llama-3-8B-Instruct
 dataset_name: trl-lib/tldr-preference
 dataset_test_split: validation[:512]
-divergence: squaredpo
-beta: 0.01
+# SquaredPO and β = 0.01 are the defaults. They are not stated, so that a --loss_type does not inherit them.
 learning_rate: 5.0e-7
 lr_scheduler_type: linear
 num_train_epochs: 4

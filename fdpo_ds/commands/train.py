@@ -3,6 +3,7 @@
 import logging
 import os
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
 from fdpo_ds.commands.flags import read_flags
@@ -74,7 +75,7 @@ def _read_settings(kind: type[TrainSettings], arguments: Namespace, unknown: lis
     if arguments.trl_config:
         return _read_as_trl(values, flagged, name)
     trl_config.refuse_trl_keys(values, name, "pass the file as --trl_config, to have TRL's (DPO on all weights)")
-    if "divergence" not in values | flagged:
+    if "divergence" not in values | flagged and Path(name).exists():
         log.info("%s names no divergence. If it is a file for TRL, pass it as --trl_config.", name)
     return kind.parse(values | flagged, f"With {name}: ")
 

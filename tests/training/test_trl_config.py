@@ -152,7 +152,8 @@ def test_config_and_flags_take_the_keys_of_the_loss(parsed):
 
 
 def test_a_flagged_loss_keeps_the_divergence_that_a_recipe_names(parsed):
-    assert parsed("--config", "tldr_llama3_8b", "--loss_type", "sigmoid_norm").divergence == "squaredpo"
+    Path("r.yaml").write_text("divergence: chipo")
+    assert parsed("--config", "r.yaml", "--loss_type", "sigmoid_norm").divergence == "chipo"
     Path("r.yaml").write_text("learning_rate: 1e-6")
     assert parsed("--config", "r.yaml", "--loss_type", "sigmoid_norm").divergence == "dpo"
 
