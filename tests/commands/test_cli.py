@@ -122,11 +122,11 @@ def test_shipped_recipes_load(recipe, parsed):
         ("--deepspeed r.yaml", '{"optimizer": {"params": {"amsgrad": true}}}', "must be AdamW"),
         ("--config r.yaml --trl_config r.yaml", None, "not both"),
         ("--bf16=true", None, "no setting --bf16. TRL's own keys are read from a file"),
-        ("--loss_type ipo", None, "no setting --loss_type. TRL's own keys are read from a file"),
+        ("--optim sgd", None, "no setting --optim. TRL's own keys are read from a file"),
         ("--deepspeed r.yaml", '{"gradient_clipping": 0.0}', "gradient_clipping = 0 turns gradient clipping off"),
         ("--deepspeed r.yaml", '{"gradient_clipping": true}', "should be a number"),
         ("--deepspeed r.yaml", '{"bf16": {"enabled": true, "enabled": false}}', "it sets enabled twice"),
-        ("--config tldr", None, "no recipe tldr. The shipped ones are study_"),
+        ("--config tldr", None, "no recipe tldr. The shipped ones are smollm3_3b, study_"),
         ("--config study_smollm2_cpu", None, "Run it with `fdpo study"),
         ("--config r.yaml", "beta: [1", "Cannot read the recipe r.yaml"),
     ],
@@ -146,7 +146,7 @@ def test_values_may_start_with_a_dash(parsed):
 @pytest.mark.parametrize(
     ("word", "meant"),
     [
-        *[("--loss_type", None), ("--lr", None), ("--output", "--output_dir"), ("--max_seq_len", None)],
+        *[("--optim", None), ("--lr", None), ("--output", "--output_dir"), ("--max_seq_len", None)],
         *[("--bta", "--beta"), ("--sead", "--seed"), ("--learning-rate", "--learning_rate"), ("--lora", "--lora_r")],
         *[("--model", "--model_name_or_path"), ("--weights", None), ("--save_path", None), ("--data_type", None)],
     ],
@@ -168,7 +168,7 @@ def test_a_hostfile_launch_on_two_nodes(common):
 MISTAKES = {
     "train --bta 1": "no setting --bta",
     "train --model_name_or_path m": "--dataset_name is required",
-    "train --trl_config ipo.yaml": "loss_type",
+    "train --trl_config sgd.yaml": "optim",
     "doctor --speed maybe": "valid boolean",
     "score --output s.parquet": "--model_name_or_path is required",
     "score --model_name_or_path m --dataset_name d --output s.csv": "must end in .parquet",
@@ -197,7 +197,7 @@ for line in sys.argv[1:]:
 
 def test_help_and_every_commands_mistakes_show_without_importing_torch():
     assert [name for name in cli.COMMANDS if not any(line.startswith(name.split()[0]) for line in MISTAKES)] == []
-    Path("ipo.yaml").write_text("loss_type: ipo")
+    Path("sgd.yaml").write_text("optim: sgd")
     expected = {"--help": "usage: fdpo"} | MISTAKES
     outcomes = map(json.loads, shell(sys.executable, "-c", TRY_EACH, *expected).splitlines())
     for (line, message), (said, imported) in zip(expected.items(), outcomes, strict=True):
