@@ -11,9 +11,11 @@ from fdpo_ds.common.errors import UserError
 from fdpo_ds.objective.divergences import Divergence
 from fdpo_ds.objective.lookup import get_divergence
 from fdpo_ds.objective.pair_logps import PairLogps, PairLoss, traits_of
-from fdpo_ds.objective.pair_losses import sft, sigmoid
+from fdpo_ds.objective.pair_losses import logistic, sft, sigmoid
 from fdpo_ds.objective.settings import ObjectiveSettings
 from fdpo_ds.objective.trials import check_own_loss, reads_lengths
+
+_DEFAULTS = ObjectiveSettings.parse({})
 
 
 class Scores(NamedTuple):
@@ -129,12 +131,17 @@ def fdpo_loss(
     if len({vector.shape for vector in (*vectors, *lengths)}) > 1:
         shapes = [tuple(vector.shape) for vector in (*vectors, *lengths)]
         raise UserError(f"The four log-prob vectors, and any lengths, must have one shape, not {shapes}.")
+    exact = [vector.to(torch.promote_types(vector.dtype, torch.float32)) for vector in vectors]
+    if loss_type is None and not parameters:
+        # Without settings in between, β may be a tensor, and torch.compile can trace the whole call.
+        link = get_divergence(divergence or _DEFAULTS.divergence, alpha).score
+        gap = link(exact[0] - exact[2]) - link(exact[1] - exact[3])
+        return logistic((_DEFAULTS.beta if beta is None else beta) * gap, label_smoothing or 0.0)
     named = {"divergence": divergence, "beta": beta, "label_smoothing": label_smoothing, "loss_type": loss_type}
     given = {name: value for name, value in named.items() if value is not None}
-    settings = ObjectiveSettings.parse(given | parameters | {"f_alpha_divergence_coef": alpha})
+    settings = ObjectiveSettings.parse({"f_alpha_divergence_coef": alpha} | given | parameters)
     if settings.ld_alpha is not None or settings.use_weighting or settings.named_columns:
         raise UserError("ld_alpha, use_weighting and columns need more than summed log-probs. Use PreferenceEngine.")
-    exact = [vector.to(torch.promote_types(vector.dtype, torch.float32)) for vector in vectors]
     policy, reference = Scores(torch.stack(exact[:2], -1)), Scores(torch.stack(exact[2:], -1))
     objective = Objective(settings)
     if len(lengths) == 2:

@@ -33,9 +33,9 @@ def sigmoid(pairs: PairLogps) -> Tensor:
     return logistic(pairs.logit(pairs.link_gap), pairs.settings.label_smoothing)
 
 
-@pair_loss(_F, _MARGIN, _LD, bounded=True)
+@pair_loss(_F, _SMOOTHING, _MARGIN, _LD, bounded=True)
 def sigmoid_norm(pairs: PairLogps) -> Tensor:
-    return logistic(pairs.logit(pairs.link_gap_per_token))
+    return logistic(pairs.logit(pairs.link_gap_per_token), pairs.settings.label_smoothing)
 
 
 @pair_loss(_F, _MARGIN, _LD, bounded=True)

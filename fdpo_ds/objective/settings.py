@@ -1,5 +1,6 @@
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -108,7 +109,8 @@ class ObjectiveSettings(Settings):
     def _as_published(cls, values: Any) -> Any:
         """A loss that is named does not inherit SquaredPO or its β."""
         try:
-            first, *_ = map(get_loss, loss_types(values["loss_type"]))
+            # sft has no β, so it comes last.
+            first, *_ = map(get_loss, sorted(loss_types(values["loss_type"]), key=lambda loss: loss == "sft"))
         except (KeyError, TypeError, ValueError):
             # No loss is named, or the field's own check will say what is wrong.
             return values
@@ -133,6 +135,8 @@ class ObjectiveSettings(Settings):
         weighting = "use_weighting" if self.use_weighting else "weight_column" if self.weight_column else None
         if weighting and (sorting := traits.keys() & {"aot", "aot_unpaired"}):
             raise ValueError(f"--{weighting} has no meaning with {min(sorting)}, which sorts the pairs. Leave it out")
+        if self.use_weighting and self.weight_column and (self.rpo_alpha or "sft" in traits):
+            raise ValueError("--use_weighting pools the sft term over the step, so --weight_column cannot weight it")
         return self
 
     @field_serializer("loss_type")
@@ -150,9 +154,13 @@ class ObjectiveSettings(Settings):
 
     @property
     def loss_fingerprint(self) -> str | None:
-        """A hash of the source files that define the user's functions."""
-        files = [getattr(inspect.getmodule(loss), "__file__", None) for loss in self.own_losses]
-        return hash_values([file and Path(file).read_bytes().hex() for file in files]) if files else None
+        """A hash of the source files that define the user's functions, and of any arguments bound by `partial`."""
+        sources = []
+        for loss in self.own_losses:
+            function, *bound = (loss.func, loss.args, loss.keywords) if isinstance(loss, partial) else (loss,)
+            file = getattr(inspect.getmodule(function), "__file__", None)
+            sources.append([file and Path(file).read_bytes().hex(), repr(bound)])
+        return hash_values(sources) if sources else None
 
     @property
     def named_columns(self) -> list[str]:

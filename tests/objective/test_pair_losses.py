@@ -5,17 +5,20 @@ tests/training/test_against_trl.py compares the others with TRL itself.
 
 import math
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from fdpo_ds import UserError, fdpo_loss, pair_loss
+from fdpo_ds.common.yaml_files import find_recipe, read_recipe
 from fdpo_ds.objective.divergences import built_in
 from fdpo_ds.objective.loss import Objective, Scores
 from fdpo_ds.objective.pair_logps import traits_of
 from fdpo_ds.objective.pair_losses import BUILT_IN
 from fdpo_ds.objective.settings import ObjectiveSettings, objective_name
+from fdpo_ds.training.settings import TrainSettings
 
 SEEDED = torch.Generator().manual_seed(0)
 LOGPS, REFERENCE = -1 - 6 * torch.rand(2, 9, 2, generator=SEEDED, dtype=torch.float64)
@@ -119,6 +122,7 @@ def test_margins_weights_and_added_terms():
         ({}, "squaredpo", 0.01),
         ({"loss_type": "Sigmoid"}, "dpo", 0.1),
         ({"loss_type": "simpo"}, "simpo", 2),
+        ({"loss_type": "sft simpo"}, "sft+simpo", 2),
         ({"loss_type": ["sigmoid", "sft"], "beta": 0.3}, "sigmoid+sft", 0.3),
         ({"loss_type": "sigmoid_norm", "divergence": "squaredpo"}, "sigmoid_norm squaredpo", 0.1),
     ],
@@ -143,6 +147,7 @@ def test_a_named_loss_is_as_published(given, name, beta):
         ({"loss_type": lambda pairs: -pairs.chosen.mean()}, "Do not take the mean"),
         ({"loss_type": lambda pairs: -pairs.chosen.detach()}, "no gradient"),
         ({"loss_type": lambda pairs: pairs.chosen - pairs.chosen.mean()}, "whole_step=True"),
+        ({"rpo_alpha": 1, "use_weighting": True, "weight_column": "m"}, "cannot weight it"),
         ({"divergence": "(t - 1)**2"}, "--allow_any_generator"),
     ],
 )
@@ -186,3 +191,24 @@ def test_the_default_is_still_squaredpo():
     ratio = torch.tensor([-2.0])
     expected = math.log1p(math.exp(0.01 * 2 * math.exp(2)))
     assert fdpo_loss(ratio, 0 * ratio, 0 * ratio, 0 * ratio).item() == pytest.approx(expected)
+
+
+def test_fdpo_loss_takes_a_learnable_beta_and_either_name_for_alpha():
+    vectors, beta = (*LOGPS.T, *REFERENCE.T), torch.tensor(0.3, requires_grad=True)
+    ours = fdpo_loss(*vectors, beta=beta, label_smoothing=0.1)
+    assert torch.autograd.grad(ours.sum(), beta)[0] != 0
+    torch.testing.assert_close(ours, losses(beta=beta.item(), label_smoothing=0.1))
+    by_setting = fdpo_loss(*vectors, divergence="alpha", f_alpha_divergence_coef=0.9)
+    torch.testing.assert_close(by_setting, fdpo_loss(*vectors, divergence="alpha", alpha=0.9))
+
+
+def test_bound_arguments_are_part_of_a_loss():
+    one, other = (ObjectiveSettings(loss_type=partial(plainly, name)) for name in ("cpo", "orpo"))
+    assert one.loss_fingerprint != other.loss_fingerprint
+
+
+@pytest.mark.parametrize("name", ["tldr_llama3_8b", "ultrafeedback_qwen2_0.5b"])
+def test_the_papers_recipes_train_squaredpo_and_pass_it_to_no_other_loss(name):
+    values = read_recipe(find_recipe(name))
+    own, other = TrainSettings.parse(values), TrainSettings.parse(values | {"loss_type": "simpo"})
+    assert (own.divergence, own.beta, other.divergence, other.beta) == ("squaredpo", 0.01, "dpo", 2)
