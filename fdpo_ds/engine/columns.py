@@ -11,6 +11,7 @@ from fdpo_ds.data.columns import find_column
 from fdpo_ds.data.pack import to_device
 from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.named_columns import FindRow, check_named_columns
+from fdpo_ds.engine.scores import token_counts
 from fdpo_ds.objective.loss import Objective, Scores
 
 
@@ -56,7 +57,7 @@ def check_columns(objective: Objective, pairs: Pairs, find_row: FindRow | None =
     check_named_columns(pairs, objective.settings, find_row)
     if len(pairs) and objective.settings.own_losses:
         # Only running a user's function shows which columns it reads, so it runs on made-up log-probs.
-        counts = torch.tensor(pairs.lengths[:, 1:])
+        counts = token_counts(pairs)
         logps = -counts.float()
         scores = Scores(logps, logps, torch.zeros_like(logps))
         objective.losses(scores, scores, counts, Columns(pairs))

@@ -23,7 +23,7 @@ from fdpo_ds.engine.fitting import fit_memory
 from fdpo_ds.engine.gathered import Gathered
 from fdpo_ds.engine.placement import Placement, Setup
 from fdpo_ds.engine.plan import make_plan
-from fdpo_ds.engine.scores import CHES, CONFIDENCE, LOGPS, SHARED, has_confidence, loss_inputs, unscored
+from fdpo_ds.engine.scores import CHES, CONFIDENCE, LOGPS, SHARED, has_confidence, loss_inputs, token_counts, unscored
 from fdpo_ds.engine.settings import EngineSettings
 from fdpo_ds.engine.sharded import Sharded, sharded_loading
 from fdpo_ds.engine.step import Step
@@ -233,10 +233,6 @@ def _setup_for(model: Any, config: Config, total_steps: int | None, given: dict[
         else:
             file.check_total_steps(total_steps)
     return Setup(world, file, settings, make_plan(model, settings, file, world), total_steps)
-
-
-def token_counts(pairs: Pairs) -> Tensor:
-    return torch.tensor(pairs.lengths[:, 1:])
 
 
 def metrics_of(objective: Objective, pairs: Pairs, policy: Scores, reference: Scores) -> dict[str, float]:

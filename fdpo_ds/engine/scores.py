@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.objective.loss import Scores
 
 LOGPS, CHES, SHARED, CONFIDENCE = range(4)
@@ -15,6 +16,11 @@ def unscored(pairs: int, with_confidence: bool = False) -> Tensor:
 
 def has_confidence(results: Tensor) -> bool:
     return len(results) > CONFIDENCE
+
+
+def token_counts(pairs: Pairs) -> Tensor:
+    """[pairs, 2]: the number of scored tokens in each response."""
+    return torch.tensor(pairs.lengths[:, 1:])
 
 
 def loss_inputs(results: Tensor) -> Scores:

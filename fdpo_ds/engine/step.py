@@ -12,6 +12,7 @@ from fdpo_ds.data.pairs import Pairs
 from fdpo_ds.engine.columns import Columns
 from fdpo_ds.engine.memory import MemoryPlan
 from fdpo_ds.engine.placement import Placement
+from fdpo_ds.engine.scores import token_counts
 from fdpo_ds.model.scorer import Scored, pair_confidence, pair_logps, pair_shared_logps
 from fdpo_ds.objective.loss import Objective, Scores
 
@@ -28,7 +29,7 @@ class Step:
         self._placement, self._memory, self._objective, self._pairs = placement, memory, objective, pairs
         self._world = placement.setup.world
         move = partial(to_device, device=self._world.device)
-        self._reference, self._counts = _each(move, reference), move(torch.tensor(pairs.lengths[:, 1:]))
+        self._reference, self._counts = _each(move, reference), move(token_counts(pairs))
         self._columns = Columns(pairs, self._world.device)
         self._own_scores = self._zeros()
 
